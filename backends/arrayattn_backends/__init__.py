@@ -1,0 +1,1 @@
+"""Adapters and compiled kernels for arrayattn. Nothing here is public."""
