@@ -1,0 +1,80 @@
+"""Fixtures that repeat a test on every library, `impl` and mechanism that applies.
+
+A test asks for `library`, or `backend` (a library with an `impl`), and perhaps `mechanism`.
+Select with `-k mlx`, `-k "numpy and fused"` or `-m gpu`. A library that cannot run here is left
+out of these fixtures, and shows as one skip in tests/core/test_package.py.
+"""
+
+import os
+
+import pytest
+
+# On a GPU, MLX would otherwise multiply float32 matrices at a lower precision.
+os.environ.setdefault("MLX_ENABLE_TF32", "0")
+pytest.register_assert_rewrite("tests.backends", "tests.libraries")
+
+from tests.backends import Backend  # noqa: E402
+from tests.calls import MECHANISMS  # noqa: E402
+from tests.libraries import LIBRARIES  # noqa: E402
+
+
+def _parameter(value, library):
+    return pytest.param(value, id=value.name, marks=[pytest.mark.gpu] if library.is_gpu else [])
+
+
+PRESENT = [library for library in LIBRARIES.values() if library.absence is None]
+BACKENDS = [
+    Backend(library, impl)
+    for library in PRESENT
+    for impl in (("portable", "fused") if library.kernel else ("portable",))
+]
+
+
+@pytest.fixture(params=[_parameter(library, library) for library in PRESENT])
+def library(request):
+    return request.param
+
+
+@pytest.fixture(params=[_parameter(backend, backend.library) for backend in BACKENDS])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def portable(library):
+    """One backend a library, for what has no `impl` or does not depend on it."""
+    return Backend(library, "portable")
+
+
+@pytest.fixture(params=MECHANISMS)
+def mechanism(request):
+    return request.param
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a CUDA or MPS device")
+    config.addinivalue_line("markers", "libraries(*names): runs on these libraries only")
+
+
+def pytest_collection_modifyitems(items):
+    items[:] = filter(_applies, items)
+
+
+def _applies(item):
+    """False for parameters that do not go together, which would only be noise as skips."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    backend = parameters.get("backend")
+    library = backend.library if isinstance(backend, Backend) else parameters.get("library")
+    if library not in PRESENT:
+        return True
+    only = item.get_closest_marker("libraries")
+    if only and library.name not in only.args:
+        return False
+    if parameters.get("via") == "autodiff" and not library.has_autodiff:
+        return False
+    dtype = parameters.get("dtype")
+    if isinstance(dtype, str) and dtype not in library.dtypes:
+        return False
+    if isinstance(backend, Backend) and backend.impl == "fused" and "mechanism" in parameters:
+        return parameters["mechanism"] in library.fused_mechanisms
+    return True

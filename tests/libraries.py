@@ -1,0 +1,189 @@
+"""The array libraries and devices that the tests run on, behind one small interface."""
+
+import contextlib
+import functools
+import importlib
+import sys
+
+import numpy as np
+
+from tests.calls import MECHANISMS
+
+
+class Library:
+    """NumPy, with read-only inputs. The subclasses say how the others differ."""
+
+    name = "numpy"
+    package = "numpy"
+    dtypes = ("float64", "float32", "float16")
+    kernel = "cpu"  # the path that impl="fused" must take, where `fuses` says so
+    fused_mechanisms = MECHANISMS
+    has_autodiff = False
+    is_gpu = False
+    is_slow = False  # such a library gets fewer and smaller cases
+
+    @functools.cached_property
+    def xp(self):
+        return importlib.import_module(self.package)
+
+    @functools.cached_property
+    def absence(self):
+        """Why the library cannot run here, or None."""
+        try:
+            return None if self.xp and self.has_device() else f"no device for {self.name}"
+        except ImportError:
+            return f"{self.package} is not installed"
+
+    def has_device(self):
+        return True
+
+    def fuses(self, call, dtype):
+        """Whether a kernel must take this call. Where it must, a refusal fails the test."""
+        dense = "mask" in call.options or "bias" in call.options
+        return call.mechanism in self.fused_mechanisms and not dense
+
+    def using(self, dtype):
+        """The context in which `dtype` works."""
+        return contextlib.nullcontext()
+
+    def array(self, x, dtype=None):
+        """A copy of NumPy's `x` on this library's device."""
+        x = np.array(x, dtype)
+        x.flags.writeable = False
+        return x
+
+    def numpy(self, x):
+        """A copy in NumPy, after checking that `x` is of this library and on its device."""
+        assert type(x) is np.ndarray or isinstance(x, np.generic)
+        return np.array(x)
+
+    def autodiff(self, function, inputs, cotangent_for):
+        """The output of function(inputs), and gradients named like `inputs`."""
+        raise NotImplementedError
+
+
+class Strict(Library):
+    name = "strict"
+    package = "array_api_strict"
+    dtypes = ("float64", "float32")
+    kernel = None
+    fused_mechanisms = ()
+    is_slow = True
+
+    def array(self, x, dtype=None):
+        return self.xp.asarray(np.array(x, dtype), device=self.xp.Device("device1"))
+
+    def numpy(self, x):
+        assert x.device == self.xp.Device("device1")
+        return np.array(x.to_device(self.xp.Device("CPU_DEVICE")))
+
+
+class Torch(Library):
+    name = "torch"
+    package = "torch"
+    device = "cpu"
+    dtypes = ("float64", "float32", "float16", "bfloat16")
+    has_autodiff = True
+
+    def array(self, x, dtype=None):
+        return self.xp.from_numpy(np.array(x)).to(dtype and getattr(self.xp, dtype)).to(self.device)
+
+    def numpy(self, x):
+        assert isinstance(x, self.xp.Tensor)
+        assert x.device.type == self.device
+        x = x.detach().cpu()
+        return (x.float() if x.dtype == self.xp.bfloat16 else x).numpy().copy()
+
+    def autodiff(self, function, inputs, cotangent_for):
+        inputs = {name: x.detach().requires_grad_() for name, x in inputs.items()}
+        out = function(inputs)
+        gradients = self.xp.autograd.grad(out, [*inputs.values()], cotangent_for(out))
+        return out, dict(zip(inputs, gradients, strict=True))
+
+
+class TorchMPS(Torch):
+    name = "torch_mps"
+    device = "mps"
+    dtypes = ("float32", "float16", "bfloat16")
+    kernel = None
+    fused_mechanisms = ()
+    is_gpu = True
+
+    def has_device(self):
+        return self.xp.backends.mps.is_available()
+
+
+class CuPy(Library):
+    name = "cupy"
+    package = "cupy"
+    kernel = "cuda"
+    is_gpu = True
+
+    def has_device(self):
+        try:
+            return self.xp.cuda.runtime.getDeviceCount() > 0
+        except RuntimeError:
+            return False
+
+    def fuses(self, call, dtype):
+        narrow = all(call.args[name].shape[-1] <= 128 for name in call.data_names)
+        return Library.fuses(self, call, dtype) and narrow and dtype != "float64"
+
+    def array(self, x, dtype=None):
+        return self.xp.asarray(np.array(x, dtype))
+
+    def numpy(self, x):
+        assert isinstance(x, self.xp.ndarray)
+        return x.get()
+
+
+class TorchCUDA(Torch):
+    name = "torch_cuda"
+    device = "cuda"
+    kernel = "cuda"
+    is_gpu = True
+
+    def has_device(self):
+        return self.xp.cuda.is_available()
+
+    def fuses(self, call, dtype):
+        cupy = LIBRARIES["cupy"]
+        return cupy.absence is None and cupy.fuses(call, dtype)
+
+
+class MLX(Library):
+    """On its default device, which is the GPU on a Mac."""
+
+    name = "mlx"
+    package = "mlx.core"
+    dtypes = ("float64", "float32", "float16", "bfloat16")
+    kernel = "mx.fast"
+    fused_mechanisms = ("softmax", "rpc", "scaled")
+    has_autodiff = True
+    is_slow = sys.platform != "darwin"
+
+    def using(self, dtype):
+        return self.xp.stream(self.xp.cpu) if dtype == "float64" else contextlib.nullcontext()
+
+    def array(self, x, dtype=None):
+        x = np.array(x)
+        dtype = dtype or x.dtype.name
+        if dtype == "bfloat16":
+            return self.array(x, "float32").astype(self.xp.bfloat16)
+        # Without the dtype, MLX would narrow float64.
+        return self.xp.array(x.astype(dtype), getattr(self.xp, dtype.replace("bool", "bool_")))
+
+    def numpy(self, x):
+        assert isinstance(x, self.xp.array)
+        return np.array(x.astype(self.xp.float32) if x.dtype == self.xp.bfloat16 else x)
+
+    def autodiff(self, function, inputs, cotangent_for):
+        def loss(inputs):
+            out = function(inputs)
+            return (out * cotangent_for(out)).sum(), out
+
+        (_, out), gradients = self.xp.value_and_grad(loss)(inputs)
+        return out, gradients
+
+
+LIBRARIES = {kind.name: kind() for kind in (Library, Torch, MLX, Strict, CuPy, TorchCUDA, TorchMPS)}
