@@ -1,6 +1,7 @@
 """What a backend provides: one adapter for its library, and any kernels for the engines."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from arrayattn_backends.problems import (
@@ -45,3 +46,86 @@ class PursuitKernel(Protocol):
 
     def pursuit_backward(self, problem: Pursuit, d_cleaned: Array, d_next: Array | None) -> Pursuit:
         """The gradient of each field. `d_next` is None, for zeros, in the last iteration."""
+
+
+class Task(Protocol):
+    """One call of a mechanism, as an autodiff system sees it.
+
+    `arrays` holds None for what was left out. Only the first `differentiable` have gradients.
+    """
+
+    @property
+    def differentiable(self) -> int: ...
+
+    @property
+    def impl(self) -> str: ...
+
+    def forward(self, arrays: Sequence[Array]) -> tuple[Array, ...]:
+        """The output, then whatever the backward wants kept."""
+
+    def backward(
+        self, arrays: Sequence[Array], results: Sequence[Array], cotangent: Array
+    ) -> tuple[Array, ...]:
+        """The closed-form gradients, shaped like the differentiable arrays."""
+
+    def traceable(self) -> "Task":
+        """The same task in array operations alone, which autodiff can see through."""
+
+    def shapes_only(self) -> "Task":
+        """The same task with engines that compute nothing, for a compiler's fake arrays."""
+
+    def encode(self) -> tuple[str, list[float]]:
+        """Text and numbers that a compiled graph can hold.
+
+        The text's first word names, as `module:function`, what rebuilds the task from the two.
+        """
+
+
+class Backend(Protocol):
+    """One array library: its namespace, the gaps in it, its autodiff and its kernels."""
+
+    name: str
+    xp: Any
+    builtin_attention: Callable[..., Array] | None
+
+    def owns(self, x: object) -> bool: ...
+
+    def kind(self, x: Array) -> str:
+        """One of "float", "integer", "bool" and "other"."""
+
+    def device(self, x: Array) -> Any:
+        """What the namespace takes as `device=` to make an array beside x."""
+
+    def on_accelerator(self, x: Array) -> bool: ...
+
+    def widest_float(self, x: Array) -> Any:
+        """float64 if it can be used beside x, and otherwise float32."""
+
+    def from_numpy(self, host: Array, like: Array, dtype: Any = None) -> Array:
+        """A NumPy array on the device of `like`."""
+
+    def to_numpy(self, x: Array) -> Array: ...
+
+    def scope(self, like: Array) -> AbstractContextManager[Any]:
+        """The settings to compute under: the device of `like`, and no automatic narrowing."""
+
+    def after(self, arrays: Sequence[Array], earlier: Sequence[Array]) -> Sequence[Array]:
+        """The same arrays, which a lazy library must not use until it has computed `earlier`."""
+
+    def traceable(self) -> "Backend":
+        """This backend, less whatever its library cannot transform."""
+
+    def write(self, buffer: Array, start: int, tokens: Array) -> Array:
+        """Store tokens along axis 2, in place where the library can."""
+
+    def tracks_gradients(self, arrays: Sequence[Array]) -> bool:
+        """Whether autodiff is known to be recording any of these."""
+
+    def kernel(self, like: Array) -> Kernel | str:
+        """The kernel for the device of `like`, or why there is none."""
+
+    def run(self, task: Task, arrays: Sequence[Array]) -> Array:
+        """The task's output, linked to the library's autodiff."""
+
+    def describe(self) -> str:
+        """The library's version and devices."""

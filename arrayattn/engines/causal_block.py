@@ -1,0 +1,87 @@
+"""The causal pairs inside one block of the factorised engine.
+
+Token i weighs key j ≤ i by exp(logit_j − peak_i), with peak the running maximum per feature. To be
+a matrix product this must split into a factor of i and a factor of j, and no one split suits a
+block whose keys differ by hundreds. So the block is halved again and again. Each later half reads
+its earlier half through the peak at their border, which keeps both factors at most one.
+"""
+
+from typing import Any, NamedTuple
+
+from arrayattn_backends.problems import Array
+
+
+class _Level(NamedTuple):
+    size: int
+    keys: Array  # exp(logit_j − border), for the earlier halves
+    reach: Array  # exp(border − peak_i), for the later halves
+
+
+class CausalBlock:
+    """Arrays are (..., N, D), with N a power of two."""
+
+    def __init__(self, xp: Any, logits: Array, v: Array, past_peak: Array) -> None:
+        self.xp, self.v = xp, v
+        sizes = [1 << level for level in range(logits.shape[-2].bit_length() - 1)]
+        peak = xp.maximum(logits, past_peak)
+        for size in sizes:
+            earlier, later = self._halves(peak, size)
+            peak = self._join(earlier, xp.maximum(later, earlier[..., -1:, :]))
+        self.peak = peak
+        self.own_key = xp.exp(logits - peak)
+        self.levels = []
+        for size in sizes:
+            earlier, later = self._halves(peak, size)
+            border = earlier[..., -1:, :]
+            keys = xp.exp(self._halves(logits, size)[0] - border)
+            self.levels.append(_Level(size, keys, xp.exp(border - later)))
+
+    def _halves(self, x: Array, size: int) -> tuple[Array, Array]:
+        *lead, length, width = x.shape
+        pairs = self.xp.reshape(x, (*lead, length // (2 * size), 2, size, width))
+        return pairs[..., 0, :, :], pairs[..., 1, :, :]
+
+    def _join(self, earlier: Array | None, later: Array | None) -> Array:
+        """The inverse of `_halves`, with None for zeros."""
+        earlier = self.xp.zeros_like(later) if earlier is None else earlier
+        later = self.xp.zeros_like(earlier) if later is None else later
+        *lead, pairs, size, width = later.shape
+        joined = self.xp.concat([earlier, later], axis=-2)
+        return self.xp.reshape(joined, (*lead, 2 * pairs * size, width))
+
+    def totals(self) -> Array:
+        """Σ_j≤i exp(logit_j − peak_i)."""
+        total = self.own_key
+        for _, keys, reach in self.levels:
+            total = total + self._join(None, reach * self.xp.sum(keys, axis=-2, keepdims=True))
+        return total
+
+    def mix(self, left: Array) -> Array:
+        """Σ_d left_id · Σ_j≤i exp(logit_jd − peak_id)·v_j."""
+        out = self.xp.sum(left * self.own_key, axis=-1, keepdims=True) * self.v
+        for size, keys, reach in self.levels:
+            weights = (self._halves(left, size)[1] * reach) @ keys.mT
+            out = out + self._join(None, weights @ self._halves(self.v, size)[0])
+        return out
+
+    def _d_weights(self, d_out: Array, size: int) -> Array:
+        return self._halves(d_out, size)[1] @ self._halves(self.v, size)[0].mT
+
+    def left_gradient(self, d_out: Array) -> Array:
+        d_left = self.xp.sum(d_out * self.v, axis=-1, keepdims=True) * self.own_key
+        for size, keys, reach in self.levels:
+            d_left = d_left + self._join(None, reach * (self._d_weights(d_out, size) @ keys))
+        return d_left
+
+    def key_gradients(self, left: Array, d_total: Array, d_out: Array) -> tuple[Array, Array]:
+        """The gradients of the logits and the values, through both `totals` and `mix`."""
+        xp = self.xp
+        d_logits = self.own_key * (left * xp.sum(d_out * self.v, axis=-1, keepdims=True) + d_total)
+        dv = xp.sum(left * self.own_key, axis=-1, keepdims=True) * d_out
+        for size, keys, reach in self.levels:
+            readers = self._halves(left, size)[1] * reach
+            d_sum = xp.sum(self._halves(d_total, size)[1] * reach, axis=-2, keepdims=True)
+            d_keys = self._d_weights(d_out, size).mT @ readers + d_sum
+            d_logits = d_logits + self._join(keys * d_keys, None)
+            dv = dv + self._join((keys @ readers.mT) @ self._halves(d_out, size)[1], None)
+        return d_logits, dv

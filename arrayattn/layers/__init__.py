@@ -1,0 +1,1 @@
+"""Attention layers. Import `arrayattn.layers.torch` or `arrayattn.layers.mlx`."""

@@ -1,0 +1,70 @@
+"""The layers as torch modules. Their weights load into the MLX ones, and back."""
+
+from arrayattn._optional import needs_extra
+from arrayattn.layers import definitions
+from arrayattn.layers.base import Layer
+from arrayattn_backends.problems import Array
+
+with needs_extra("torch"):
+    import torch
+
+
+class _Module(Layer, torch.nn.Module):
+    def add_linear(self, name: str, inputs: int, outputs: int, bias: bool) -> None:
+        self.add_module(name, torch.nn.Linear(inputs, outputs, bias))
+
+    def add_array(self, name: str, start: Array, *, learned: bool) -> None:
+        tensor = torch.tensor(start, dtype=torch.get_default_dtype())
+        if learned:
+            self.register_parameter(name, torch.nn.Parameter(tensor))
+        else:
+            self.register_buffer(name, tensor)
+
+
+class SoftmaxAttention(definitions.Softmax, _Module):
+    __doc__ = definitions.Softmax.__doc__
+
+
+class RoPEAttention(definitions.RoPE, _Module):
+    __doc__ = definitions.RoPE.__doc__
+
+
+class ALiBiAttention(definitions.ALiBi, _Module):
+    __doc__ = definitions.ALiBi.__doc__
+
+
+class LinearAttention(definitions.Linear, _Module):
+    __doc__ = definitions.Linear.__doc__
+
+
+class RPCAttention(definitions.RPC, _Module):
+    __doc__ = definitions.RPC.__doc__
+
+
+class ScaledAttention(definitions.Scaled, _Module):
+    __doc__ = definitions.Scaled.__doc__
+
+
+class AGFAttention(definitions.AGF, _Module):
+    __doc__ = definitions.AGF.__doc__
+
+
+class RFAAttention(definitions.RFA, _Module):
+    __doc__ = definitions.RFA.__doc__
+
+
+class SCRFAAttention(definitions.SCRFA, _Module):
+    __doc__ = definitions.SCRFA.__doc__
+
+
+LAYERS: dict[str, type[_Module]] = {
+    "softmax": SoftmaxAttention,
+    "rope": RoPEAttention,
+    "alibi": ALiBiAttention,
+    "linear": LinearAttention,
+    "rpc": RPCAttention,
+    "scaled": ScaledAttention,
+    "agf": AGFAttention,
+    "rfa": RFAAttention,
+    "sc-rfa": SCRFAAttention,
+}

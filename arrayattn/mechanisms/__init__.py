@@ -1,0 +1,1 @@
+"""One file a mechanism: its public call, and its maths in terms of the two engines."""

@@ -1,0 +1,95 @@
+"""Rotary position embedding (Su et al. 2021, arXiv 2104.09864)."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from arrayattn.arguments import Arguments
+from arrayattn.call import Call, mechanism
+from arrayattn.dispatch import Engines
+from arrayattn.engines import times
+from arrayattn.engines.arrays import cast, widen
+from arrayattn.engines.rotation import rotate
+from arrayattn.operation import Arrays, Operation
+from arrayattn.options import choice, number
+from arrayattn_backends.problems import Array
+
+PAIRINGS = ("halves", "adjacent")
+
+
+@mechanism
+def rope(
+    x: Array, *, positions: Array | None = None, base: float = 10000.0, pairing: str = "halves"
+) -> Call:
+    """Turn feature pair c of each token by position·base^(−2c/D).
+
+    Args:
+        x: (..., H, N, D), with D even.
+        positions: (..., N), with no head axis; 0, 1, 2, ... by default. They may be integer or
+            float64 whatever the dtype of x, and a NumPy array on any backend. No gradient.
+        pairing: "halves" pairs feature c with c + D/2, and "adjacent" pairs 2c with 2c + 1.
+    """
+    return _check(x, "positions", positions, None, 0, 1.0, base, pairing)
+
+
+@mechanism
+def rope_in_layer(
+    x: Array,
+    *,
+    times: Array | None,
+    key_mask: Array | None,
+    start: int,
+    time_scale: float,
+    base: float,
+    pairing: str,
+) -> Call:
+    """`rope` at times/time_scale, ignoring padding's times, or at start, start + 1, ..."""
+    return _check(x, "times", times, key_mask, start, time_scale, base, pairing)
+
+
+def _check(
+    x: Array,
+    name: str,
+    positions: Array | None,
+    key_mask: Array | None,
+    start: int,
+    unit: float,
+    base: float,
+    pairing: str,
+) -> Call:
+    arguments = Arguments(x=x)
+    arguments.require_pairs("x", "rope turns pairs of features")
+    arguments.times(name, positions, "x")
+    arguments.key_mask(key_mask, "x")
+    adjacent = choice("pairing", pairing, PAIRINGS) == "adjacent"
+    return Call(Rotary(number("base", base, above=0), adjacent, start, unit), arguments)
+
+
+@dataclass(frozen=True)
+class Rotary(Operation):
+    base: float
+    adjacent: bool
+    start: int
+    unit: float
+
+    differentiable = 1
+
+    def _turn(self, engines: Engines, x: Array, arrays: Arrays, direction: int) -> Array:
+        xp, backend, (_, given, key_mask) = engines.xp, engines.backend, arrays
+        if engines.impl == "blank":
+            return xp.zeros_like(x)
+        length, width = x.shape[2:]
+        omega = direction * self.base ** (-np.arange(0, width, 2) / width)
+        if given is None:
+            positions = times.positions(backend, self.start, self.start + length, x)
+        else:
+            positions, omega = times.elapsed(xp, given, key_mask=key_mask), omega / self.unit
+        wide = widen(xp, x)
+        cos, sin = times.phases(backend, positions, omega[None, :], wide.dtype)
+        return cast(xp, rotate(xp, wide, cos, sin, adjacent=self.adjacent), x.dtype)
+
+    def forward(self, engines: Engines, arrays: Arrays) -> Arrays:
+        return (self._turn(engines, arrays[0], arrays, 1),)
+
+    def backward(self, engines: Engines, arrays: Arrays, results: Arrays, d_out: Array) -> Arrays:
+        return (self._turn(engines, d_out, arrays, -1),)

@@ -1,0 +1,94 @@
+"""The link to MLX's function transforms.
+
+A first derivative is the task's closed-form backward. Anything further differentiates the portable
+code afresh: treating the saved softmax statistics as constants would be silently wrong.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import mlx.core as mx
+
+from arrayattn_backends.problems import Array
+from arrayattn_backends.protocols import Task
+
+Arrays = Sequence[Array]
+Step = Callable[[Arrays], Arrays]
+
+
+def _tuple(arrays: Any) -> tuple[Array, ...]:
+    """MLX unwraps a lone array."""
+    return tuple(arrays) if isinstance(arrays, tuple | list) else (arrays,)
+
+
+def _with_derivatives(
+    compute: Step, trace: Step, variables: int, pull_back: Callable[..., Arrays] | None = None
+) -> Step:
+    """`compute`, with derivatives in its first `variables` inputs taken from its twin `trace`."""
+
+    def of_variables(inputs: Arrays) -> Callable[..., list[Array]]:
+        return lambda *varied: list(trace((*varied, *inputs[variables:])))
+
+    def vjp(primals: Any, cotangents: Any, outputs: Any) -> Arrays:
+        inputs = _tuple(primals)
+        if pull_back is None:
+            traced = of_variables(inputs)
+            gradients = mx.vjp(traced, list(inputs[:variables]), list(_tuple(cotangents)))[1]
+        else:
+            gradients = list(pull_back(inputs, _tuple(outputs), _tuple(cotangents)[0]))
+        return (*gradients, *map(mx.zeros_like, inputs[variables:]))
+
+    def jvp(primals: Any, tangents: Any) -> Arrays:
+        inputs = _tuple(primals)
+        pairs = zip(inputs[:variables], _tuple(tangents), strict=False)
+        filled = [mx.zeros_like(x) if tangent is None else tangent for x, tangent in pairs]
+        return tuple(mx.jvp(of_variables(inputs), list(inputs[:variables]), filled)[1])
+
+    def vmap(primals: Any, axes: Any) -> tuple[Arrays, tuple[int, ...]]:
+        mapped = mx.vmap(lambda *inputs: tuple(trace(inputs)), in_axes=_tuple(axes))
+        outputs = mapped(*_tuple(primals))
+        return outputs, (0,) * len(outputs)
+
+    function: Any = mx.custom_function(lambda *inputs: tuple(compute(inputs)))
+    function.vjp(vjp)
+    function.jvp(jvp)
+    function.vmap(vmap)
+    return lambda inputs: _tuple(function(*inputs))
+
+
+@lru_cache(maxsize=256)
+def differentiable(task: Task, given: tuple[bool, ...], compiled: bool) -> Step:
+    """The task's forward, as a function of those of its arrays that were `given`."""
+    variables, count = sum(given[: task.differentiable]), sum(given)
+
+    def with_gaps(inputs: Arrays) -> list[Array]:
+        remaining = iter(inputs)
+        return [next(remaining) if present else None for present in given]
+
+    def forward(task: Task, inputs: Arrays) -> Arrays:
+        return task.forward(with_gaps(inputs))
+
+    def backward(task: Task, cotangent: Array, inputs: Arrays, results: Arrays) -> Arrays:
+        return [x for x in task.backward(with_gaps(inputs), results, cotangent) if x is not None]
+
+    def traced_backward(operands: Arrays) -> Arrays:
+        traceable, inputs = task.traceable(), operands[1 : 1 + count]
+        return backward(traceable, operands[0], inputs, forward(traceable, inputs))
+
+    def prepared(step: Step) -> Step:
+        return mx.compile(step) if compiled else step
+
+    gradients = _with_derivatives(
+        prepared(lambda x: backward(task, x[0], x[1 : 1 + count], x[1 + count :])),
+        traced_backward,
+        1 + variables,
+    )
+    return _with_derivatives(
+        prepared(lambda inputs: forward(task, inputs)),
+        lambda inputs: forward(task.traceable(), inputs),
+        variables,
+        lambda inputs, results, cotangent: gradients(
+            (cotangent, *inputs, *map(mx.stop_gradient, results))
+        ),
+    )

@@ -1,0 +1,73 @@
+"""The adapter for any library that follows the array API standard. The others start from it."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from arrayattn_backends.problems import Array
+from arrayattn_backends.protocols import Backend, Kernel, Task
+
+_KINDS = {"real floating": "float", "integral": "integer", "bool": "bool"}
+
+
+class StandardBackend:
+    """Implements `protocols.Backend` with no autodiff and no kernels."""
+
+    builtin_attention: Callable[..., Array] | None = None
+
+    def __init__(self, name: str, xp: Any, array_type: type) -> None:
+        self.name = name
+        self.xp = xp
+        self.array_type = array_type
+
+    def owns(self, x: object) -> bool:
+        return isinstance(x, self.array_type)
+
+    def kind(self, x: Array) -> str:
+        for standard_name, kind in _KINDS.items():
+            if self.xp.isdtype(x.dtype, standard_name):
+                return kind
+        return "other"
+
+    def device(self, x: Array) -> Any:
+        return x.device
+
+    def on_accelerator(self, x: Array) -> bool:
+        return False
+
+    def widest_float(self, x: Array) -> Any:
+        dtypes = self.xp.__array_namespace_info__().dtypes(device=self.device(x))
+        return dtypes.get("float64", self.xp.float32)
+
+    def from_numpy(self, host: Array, like: Array, dtype: Any = None) -> Array:
+        return self.xp.asarray(host, dtype=dtype, device=self.device(like))
+
+    def to_numpy(self, x: Array) -> Array:
+        return np.from_dlpack(x, device="cpu")
+
+    def scope(self, like: Array) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def after(self, arrays: Sequence[Array], earlier: Sequence[Array]) -> Sequence[Array]:
+        return arrays
+
+    def traceable(self) -> Backend:
+        return self
+
+    def write(self, buffer: Array, start: int, tokens: Array) -> Array:
+        buffer[:, :, start : start + tokens.shape[2], :] = tokens
+        return buffer
+
+    def tracks_gradients(self, arrays: Sequence[Array]) -> bool:
+        return False
+
+    def kernel(self, like: Array) -> Kernel | str:
+        return f"there is no kernel for {self.name} arrays"
+
+    def run(self, task: Task, arrays: Sequence[Array]) -> Array:
+        return task.forward(arrays)[0]
+
+    def describe(self) -> str:
+        return str(self.xp.__version__)

@@ -1,0 +1,155 @@
+"""The link to eager autograd and to torch.func.
+
+A first derivative is the task's closed-form backward, on a kernel where one applies. Anything
+further differentiates the portable code afresh from the inputs: treating the saved softmax
+statistics as constants would be silently wrong.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from arrayattn_backends.problems import Array
+from arrayattn_backends.protocols import Task
+
+Tensors = Sequence[Array]
+
+
+def is_transformed(arrays: Tensors) -> bool:
+    """Whether forward mode or a torch.func transform is following any of these."""
+    for x in arrays:
+        if x is not None and (
+            torch.func.debug_unwrap(x) is not x or forward_ad.unpack_dual(x).tangent is not None
+        ):
+            return True
+    return False
+
+
+def run_recorded(task: Task, arrays: Tensors) -> Array:
+    return _Recorded.apply(_Forward(task), *arrays)[0]
+
+
+@dataclass(frozen=True)
+class _Forward:
+    """arrays → (out, *saved)."""
+
+    task: Task
+
+    @property
+    def variables(self) -> int:
+        """How many of the leading inputs have derivatives."""
+        return self.task.differentiable
+
+    def compute(self, inputs: Tensors) -> Tensors:
+        return self.task.forward(inputs)
+
+    def trace(self, inputs: Tensors) -> Tensors:
+        """The outputs that have derivatives, in operations that autograd can follow."""
+        return self.task.traceable().forward(inputs)[:1]
+
+
+@dataclass(frozen=True)
+class _Backward:
+    """(cotangent, *arrays, out, *saved) → the gradients of those arrays that were given."""
+
+    task: Task
+    array_count: int
+
+    @property
+    def variables(self) -> int:
+        return 1 + self.task.differentiable
+
+    def compute(self, inputs: Tensors) -> Tensors:
+        arrays, results = inputs[1 : 1 + self.array_count], inputs[1 + self.array_count :]
+        return _given(self.task.backward(arrays, results, inputs[0]))
+
+    def trace(self, inputs: Tensors) -> Tensors:
+        task, arrays = self.task.traceable(), inputs[1 : 1 + self.array_count]
+        return _given(task.backward(arrays, task.forward(arrays), inputs[0]))
+
+
+def _given(arrays: Tensors) -> tuple[Array, ...]:
+    return tuple(x for x in arrays if x is not None)
+
+
+def _scatter(values: Tensors, slots: Sequence[int], rest: Tensors) -> tuple[Array, ...]:
+    """`rest`, with `values` in the given slots."""
+    placed = dict(zip(slots, values, strict=True))
+    return tuple(placed.get(slot, x) for slot, x in enumerate(rest))
+
+
+def _variable_slots(step: _Forward | _Backward, inputs: Tensors) -> list[int]:
+    return [slot for slot in range(step.variables) if inputs[slot] is not None]
+
+
+def _traced_pullback(
+    step: _Forward | _Backward, inputs: Tensors
+) -> tuple[Tensors, Callable[..., Tensors]]:
+    slots = _variable_slots(step, inputs)
+    traced = torch.func.vjp(
+        lambda *variables: tuple(step.trace(_scatter(variables, slots, inputs))),
+        *(inputs[slot] for slot in slots),
+    )
+    return traced[0], traced[1]
+
+
+def _or_zeros(arrays: Tensors, likes: Tensors) -> tuple[Array, ...]:
+    pairs = zip(arrays, likes, strict=True)
+    return tuple(torch.zeros_like(like) if x is None else x for x, like in pairs)
+
+
+class _Recorded(torch.autograd.Function):
+    @staticmethod
+    def forward(step: _Forward | _Backward, *inputs: Array) -> Tensors:
+        # Autograd forbids in-place changes to a view that a Function returns.
+        return tuple(x.detach() for x in step.compute(inputs))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
+        ctx.step, *arrays = inputs
+        ctx.input_count, ctx.output_count = len(arrays), len(output)
+        is_forward = isinstance(ctx.step, _Forward)
+        ctx.mark_non_differentiable(*(output[1:] if is_forward else ()))
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*arrays, *(output if is_forward else ()))
+        ctx.save_for_forward(*arrays)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Array) -> Tensors:
+        step, saved = ctx.step, ctx.saved_tensors
+        inputs, nothing = saved[: ctx.input_count], [None] * ctx.input_count
+        if all(x is None for x in cotangents):
+            return (None, *nothing)
+        if isinstance(step, _Forward):
+            backward, operands = _Backward(step.task, len(inputs)), (cotangents[0], *saved)
+            if torch.is_grad_enabled() or is_transformed(operands):
+                gradients = _Recorded.apply(backward, *operands)
+            else:
+                gradients = backward.compute(operands)
+        else:
+            outputs, pullback = _traced_pullback(step, inputs)
+            gradients = pullback(_or_zeros(cotangents, outputs))
+        return (None, *_scatter(gradients, _variable_slots(step, inputs), nothing))
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Array) -> Tensors:
+        inputs = ctx.saved_tensors
+        slots = _variable_slots(ctx.step, inputs)
+        # Forward mode does not nest, but a pullback is linear and its own pullback is the jvp.
+        outputs, pullback = _traced_pullback(ctx.step, inputs)
+        transposed = torch.func.vjp(pullback, tuple(torch.zeros_like(x) for x in outputs))[1]
+        (pushed,) = transposed(_or_zeros([tangents[i] for i in slots], [inputs[i] for i in slots]))
+        return (*pushed, *[None] * (ctx.output_count - len(pushed)))
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Sequence[int | None], *inputs: Any) -> tuple[Tensors, Any]:
+        def item(index: int) -> list[Any]:
+            pairs = zip(inputs, in_dims, strict=True)
+            return [x if axis is None else x.select(axis, index) for x, axis in pairs]
+
+        items = [_Recorded.apply(*item(index)) for index in range(info.batch_size)]
+        outputs = tuple(torch.stack(parts) for parts in zip(*items, strict=True))
+        return outputs, (0,) * len(outputs)
