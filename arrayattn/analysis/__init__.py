@@ -1,0 +1,43 @@
+"""Tools to see what attention does. They take any backend's arrays and give the same kind back."""
+
+from arrayattn.analysis import plots
+from arrayattn.analysis.filters import (
+    Curve,
+    agf_polynomial,
+    frequency_response,
+    high_frequency_share,
+    token_similarity,
+)
+from arrayattn.analysis.pca import (
+    KernelPCA,
+    ProjectionError,
+    kernel_pca,
+    linear_cka,
+    matched_cosine,
+    projection_error,
+)
+from arrayattn.analysis.pursuit import Decomposition, principal_component_pursuit
+from arrayattn.analysis.rfa import HeadSummary, LagProfile, lag_profile, rfa_heads
+from arrayattn.analysis.weights import attention_weights
+
+__all__ = [
+    "Curve",
+    "Decomposition",
+    "HeadSummary",
+    "KernelPCA",
+    "LagProfile",
+    "ProjectionError",
+    "agf_polynomial",
+    "attention_weights",
+    "frequency_response",
+    "high_frequency_share",
+    "kernel_pca",
+    "lag_profile",
+    "linear_cka",
+    "matched_cosine",
+    "plots",
+    "principal_component_pursuit",
+    "projection_error",
+    "rfa_heads",
+    "token_similarity",
+]
