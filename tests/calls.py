@@ -91,7 +91,7 @@ def as_tensor(value):
 
 def rounded(x, dtype):
     """Float64 numbers that `dtype` holds exactly."""
-    return torch.tensor(np.array(x)).to(getattr(torch, dtype)).double().numpy()
+    return torch.from_numpy(np.array(x)).to(getattr(torch, dtype)).double().numpy()
 
 
 def random_call(

@@ -65,16 +65,17 @@ class Library:
 class Strict(Library):
     name = "strict"
     package = "array_api_strict"
+    device = "device1"
     dtypes = ("float64", "float32")
     kernel = None
     fused_mechanisms = ()
     is_slow = True
 
     def array(self, x, dtype=None):
-        return self.xp.asarray(np.array(x, dtype), device=self.xp.Device("device1"))
+        return self.xp.asarray(np.array(x, dtype), device=self.xp.Device(self.device))
 
     def numpy(self, x):
-        assert x.device == self.xp.Device("device1")
+        assert x.device == self.xp.Device(self.device)
         return np.array(x.to_device(self.xp.Device("CPU_DEVICE")))
 
 
@@ -161,6 +162,9 @@ class MLX(Library):
     fused_mechanisms = ("softmax", "rpc", "scaled")
     has_autodiff = True
     is_slow = sys.platform != "darwin"
+
+    def fuses(self, call, dtype):
+        return call.mechanism in self.fused_mechanisms and dtype != "float64"
 
     def using(self, dtype):
         return self.xp.stream(self.xp.cpu) if dtype == "float64" else contextlib.nullcontext()

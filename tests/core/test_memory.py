@@ -1,0 +1,83 @@
+"""The portable path needs memory linear in the length, forward and backward."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from tests.backends import Backend
+from tests.calls import random_call
+from tests.libraries import LIBRARIES
+
+
+def long_call(mechanism, length, causal):
+    """Narrow and with one head, so that any N×N array would dwarf all else."""
+    options = {"causal": causal, "key_mask": np.arange(length) % 9 > 0}
+    if mechanism == "softmax":
+        options |= {"alibi": np.array([0.01]), "window": (length - 2, length - 2)}
+    if mechanism == "rfa" and not causal:
+        options["times"] = np.arange(length) * 0.5
+    return random_call(mechanism, batch=(), heads=1, length=length, width=2, **options)
+
+
+def traced_peak(function, *args, **options):
+    tracemalloc.start()
+    try:
+        function(*args, **options)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def numpy_peak(backend, call, via):
+    return traced_peak(backend.run, call, via=via)
+
+
+def mlx_peak(backend, call, via):
+    mx = backend.library.xp
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    backend.run(call, via=via)
+    return mx.get_peak_memory() - before
+
+
+def growth(peak, backend, mechanism, causal, via, lengths):
+    short, long = (peak(backend, long_call(mechanism, n, causal), via) for n in lengths)
+    return long / short
+
+
+@pytest.mark.parametrize("causal", [False, True], ids=["whole", "causal"])
+def test_numpy(mechanism, causal):
+    backend = Backend(LIBRARIES["numpy"], "portable")
+    assert growth(numpy_peak, backend, mechanism, causal, "vjp", (1536, 3072)) <= 2.3
+
+
+@pytest.mark.libraries("mlx")
+@pytest.mark.parametrize("mechanism", ["softmax", "agf", "rfa"])
+def test_mlx_keeps_no_more_tiles_alive_for_being_lazy(backend, mechanism):
+    # Tiles are longer on a GPU. MLX frees from another thread, so its peak varies by a tile or two.
+    length = 1024 if backend.library.is_slow else 4096
+    assert growth(mlx_peak, backend, mechanism, True, "autodiff", (length, 3 * length)) <= 4.5
+
+
+@pytest.mark.libraries("torch")
+def test_torch_saves_no_tiles_for_its_backward(backend, mechanism):
+    torch, length, saved = backend.library.xp, 1024, []
+
+    def remember(x):
+        saved.append(x.numel())
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(remember, lambda x: x):
+        backend.run(long_call(mechanism, length, True), via="autodiff")
+    assert 0 < sum(saved) < length**2 / 8
+
+
+@pytest.mark.parametrize("impl", ["portable", "fused"])
+@pytest.mark.parametrize("mechanism", ["softmax", "linear", "agf"])
+def test_shared_heads_are_not_copied(mechanism, impl):
+    """RFA is left out: each query head turns the shared keys by frequencies of its own."""
+    call = random_call(mechanism, batch=(), heads=32, kv_heads=1, queries=1, length=8192, width=16)
+    function, args, options = Backend(LIBRARIES["numpy"], impl).bind(call)
+    keys_for_every_head = 32 * 8192 * 16 * 4
+    assert traced_peak(function, *args, **options) < keys_for_every_head

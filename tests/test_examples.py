@@ -1,0 +1,83 @@
+"""Each example runs at a small size, and gives the answer that it is there to show."""
+
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.compare import assert_close
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+@pytest.fixture
+def run(request, tmp_path, monkeypatch):
+    """The `main` of the example that the test is named after, in an empty folder."""
+    pytest.importorskip("matplotlib").use("agg")
+    monkeypatch.chdir(tmp_path)
+    script = EXAMPLES / f"{request.node.name.removeprefix('test_')}.py"
+    return lambda **sizes: runpy.run_path(str(script))["main"](**sizes)
+
+
+def assert_picture_saved():
+    (picture,) = Path().glob("*.png")
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_every_example_has_a_test():
+    assert all(f"test_{script.stem}" in globals() for script in EXAMPLES.glob("*.py"))
+
+
+def test_any_backend(run):
+    lags = run(length=24)
+    assert {"numpy", "torch"} <= lags.keys()
+    for found in lags.values():
+        assert_close(found, lags["numpy"], 1e-4)
+
+
+def test_fit_dynamics(run):
+    fitted, errors = run(steps=80, batch=4, length=32)
+    assert fitted.omega.item() == pytest.approx(0.8, abs=0.05)
+    assert errors["RFA once fitted"] < 0.6 * errors["RFA at the start"]
+
+
+def test_rpc_corrupted_keys(run):
+    changes = run(length=64, width=32, rank=2)
+    assert changes["pursuit, then softmax"] < 1e-3
+    assert changes["RPC, iterations=1"] < changes["softmax"] < changes["RPC, iterations=6"]
+
+
+def test_low_pass_against_agf(run):
+    softmax, positive, signed = run(length=48).values()
+    assert softmax < 0.01 < positive < 0.3 < 0.9 < signed
+    assert_picture_saved()
+
+
+def test_rfa_irregular_samples(run):
+    errors = run(length=120)
+    assert errors.pop("RFA with times") < 0.5 * min(errors.values())
+    assert_picture_saved()
+
+
+def test_swap_torch_layer(run):
+    assert run(steps=100, length=12) > 0.9
+    assert_picture_saved()
+
+
+def test_train_and_decode_mlx(run):
+    pytest.importorskip("mlx.core")
+    text = b"abcdabefabgh"  # what follows "ab" depends on what came before it
+    assert run(text=text, steps=60, width=16) == text
+
+
+def test_gpt2_kernel_pca(run):
+    pytest.importorskip("transformers")
+    try:
+        scores = run(length=32)
+    except OSError as error:
+        pytest.skip(f"distilgpt2 is not cached and cannot be downloaded: {error}")
+    for table in map(np.asarray, scores.values()):
+        assert table.shape == (2, 72)
+        assert ((table > 0) & (table < 1)).all()
+    assert_picture_saved()
