@@ -1,0 +1,26 @@
+"""`arrayattn generate RUN`."""
+
+import argparse
+import re
+from typing import Any
+
+from arrayattn._terminal import printable
+from arrayattn.cli.flags import add_fields
+from arrayattn.cli.trained import add_run, open_run
+from arrayattn.training import InputError
+from arrayattn.training.tasks.text import Sampling
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_run(parser)
+    parser.add_argument("--prompt", default="", metavar="TEXT", help="the text to continue")
+    add_fields(parser, "sampling", Sampling, Sampling.model_fields)
+    parser.set_defaults(run=run)
+
+
+def run(folder: str, prompt: str, **options: Any) -> None:
+    model = open_run(folder, options)
+    if model.task != "text":
+        raise InputError(f"{folder} holds a {model.task} model; only text models generate")
+    text = prompt + model.generate(prompt or "\n", **options)
+    print(re.sub(r"[^\n\t]+", lambda stretch: printable(stretch[0]), text))
