@@ -1,0 +1,15 @@
+// Every kernel, for the instruction set that this translation unit is built for.
+#pragma once
+
+#include "factorised_backward.h"
+#include "pairwise_backward.h"
+#include "pursuit.h"
+
+namespace arrayattn {
+namespace {
+
+template <class T>
+constexpr Kernels kKernels{pairwise<T>, factorised<T>, pursuit<T>};
+
+}  // namespace
+}  // namespace arrayattn

@@ -1,0 +1,85 @@
+// RPC's elementwise step between two attentions:
+//
+//   Z = pending - low,   X = k - low + Z,   S = shrink(X, threshold)
+//   cleaned = k - S - Z,   next = Z + k - S
+#pragma once
+
+#include "matrices.h"
+
+namespace arrayattn {
+namespace {
+
+template <class T>
+class PursuitStep {
+public:
+    PursuitStep(const PursuitCall& call, Scratch&) : call_(call) {}
+
+    void run(Index task) {
+        item_ = task / call_.shape.heads, head_ = task % call_.shape.heads;
+        call_.d_cleaned.data ? backward() : forward();
+    }
+
+private:
+    using V = Vec<T>;
+
+    // An absent array reads as zeros.
+    Strided<T> rows(const Array& x) const { return {x, item_, head_, call_.shape.width}; }
+    static ARRAYATTN_INLINE V get(const Strided<T>& x, Index i, Index c) {
+        return x.data ? x.get(i, c) : V(0);
+    }
+    V threshold(Index row) const { return V(element<T>(call_.threshold, item_, head_, row)); }
+
+    ARRAYATTN_LOOP void forward() const {
+        const Strided<T> ks = rows(call_.k), lows = rows(call_.low), pendings = rows(call_.pending);
+        const Strided<T> cleaned = rows(call_.cleaned), next = rows(call_.next);
+        for (Index i = 0; i < call_.shape.keys; ++i) {
+            const V t = threshold(i);
+            for (Index c = 0; c < ks.width; c += kLanes<T>) {
+                const V k = ks.get(i, c), low = get(lows, i, c), z = get(pendings, i, c) - low;
+                const V x = k - low + z, kept = k - (x - smaller(larger(x, -t), t));
+                cleaned.set(i, c, kept - z);
+                next.set(i, c, kept + z);
+            }
+        }
+    }
+
+    ARRAYATTN_LOOP void backward() const {
+        const Strided<T> ks = rows(call_.k), lows = rows(call_.low), pendings = rows(call_.pending);
+        const Strided<T> d_cleaneds = rows(call_.d_cleaned), d_nexts = rows(call_.d_next);
+        const Strided<T> d_k = rows(call_.d_k), d_low = rows(call_.d_low);
+        const Strided<T> d_pending = rows(call_.d_pending);
+        const bool shared_threshold = call_.d_threshold.stride[2] == 0;
+        double sum = 0;
+        for (Index i = 0; i < call_.shape.keys; ++i) {
+            const V t = threshold(i);
+            V d_t(0);
+            for (Index c = 0; c < ks.width; c += kLanes<T>) {
+                const V low = get(lows, i, c), x = ks.get(i, c) - low + (get(pendings, i, c) - low);
+                const V d_cleaned = d_cleaneds.get(i, c), d_next = get(d_nexts, i, c);
+                const V d_kept = d_cleaned + d_next, d_x = select(t < magnitude(x), -d_kept, V(0));
+                d_t = d_t + select(x < V(0), d_x, -d_x);
+                d_k.set(i, c, d_kept + d_x);
+                if (!lows.data) continue;
+                const V d_z = d_next - d_cleaned + d_x;
+                d_pending.set(i, c, d_z);
+                d_low.set(i, c, -(d_z + d_x));
+            }
+            sum = (shared_threshold ? sum : 0) + reduce<Sum>(d_t);
+            element<T>(call_.d_threshold, item_, head_, i) = sum;
+        }
+    }
+
+    const PursuitCall& call_;
+    Index item_, head_;
+};
+
+template <class T>
+void pursuit(const PursuitCall& call) {
+    const Shape& shape = call.shape;
+    const Index heads = shape.batch * shape.heads;
+    const int threads = useful_threads(call.threads, 32.0 * heads * shape.keys * shape.width);
+    run_workers<PursuitStep<T>>(threads, heads, call);
+}
+
+}  // namespace
+}  // namespace arrayattn

@@ -1,0 +1,112 @@
+// RFA's rotations. Adjacent features are the real and imaginary parts of a channel.
+#pragma once
+
+#include "elementary.h"
+#include "matrices.h"
+
+namespace arrayattn {
+namespace {
+
+// 1 on real parts and -1 on imaginary parts.
+template <class T>
+ARRAYATTN_INLINE Vec<T> alternating() {
+    return shuffle<EvenGroups<1>>(Vec<T>(1), Vec<T>(-1));
+}
+
+// x times the conjugate of `phase`, or with Back times `phase`.
+template <bool Back, class T>
+ARRAYATTN_INLINE Vec<T> rotate(Vec<T> x, Vec<T> phase) {
+    const Vec<T> cosine = shuffle<EvenGroups<1>>(phase, phase);
+    const Vec<T> sine = shuffle<OddGroups<1>>(phase, phase) * alternating<T>();
+    const Vec<T> swapped = shuffle<Neighbours>(x, x);
+    return Back ? x * cosine - swapped * sine : x * cosine + swapped * sine;
+}
+
+// Rows of exp(i omega t) for one head. The latest are remembered, because a token's query, key,
+// value and output share theirs, and so do batch items with the same times.
+template <class T>
+class Phases {
+public:
+    Phases(const PairwiseCall& call, Scratch& scratch) : call_(call) {
+        if (!call.omega.data) return;
+        while (slots_ < smaller(call.shape.keys, kMostSlots)) slots_ *= 2;
+        rows_ = take_matrix<T>(scratch, slots_, call.shape.width);
+        times_ = take<double>(scratch, slots_);
+        turns_per_time_ = take<double>(scratch, rows_.stride);
+    }
+
+    void set_head(Index head) {
+        if (!call_.omega.data || head == head_) return;
+        head_ = head;
+        for (Index c = 0; c < rows_.stride; ++c) {
+            const bool real = c < call_.shape.width;
+            turns_per_time_[c] = real ? element<double>(call_.omega, head, c / 2) / kTwoPi : 0;
+        }
+        for (Index slot = 0; slot < slots_; ++slot) times_[slot] = __builtin_nan("");
+    }
+
+    // Valid until the next call. Null if there is no rotation.
+    ARRAYATTN_INLINE const T* at(Index position, double time) {
+        if (!call_.omega.data) return nullptr;
+        const Index slot = position & (slots_ - 1);
+        if (times_[slot] != time) {
+            times_[slot] = time;
+            compute(time, rows_[slot]);
+        }
+        return rows_[slot];
+    }
+
+private:
+    static constexpr Index kMostSlots = 512;
+
+    // Whole turns are dropped in float64, so a phase is as exact far along a sequence as near zero.
+    ARRAYATTN_LOOP void compute(double time, T* row) const {
+        using Exact = Vec<double>;
+        typedef T Narrow __attribute__((vector_size(kLanes<double> * sizeof(T))));
+        const Exact quarter_for_cosines = shuffle<EvenGroups<1>>(Exact(0.25), Exact(0));
+        const Exact rounder(kRounder<double>);
+        for (Index c = 0; c < rows_.stride; c += kLanes<T>) {
+            Narrow parts[kLanes<T> / kLanes<double>];
+            ARRAYATTN_UNROLL
+            for (int l = 0; l < kLanes<T>; l += kLanes<double>) {
+                const Exact turns =
+                    load(turns_per_time_ + c + l) * Exact(time) + quarter_for_cosines;
+                const Exact fraction = turns - ((turns + rounder) - rounder);
+                parts[l / kLanes<double>] = __builtin_convertvector(fraction.raw, Narrow);
+            }
+            std::memcpy(row + c, parts, sizeof parts);
+        }
+        for (Index c = 0; c < rows_.stride; c += kLanes<T>) {
+            store(row + c, sine_of_turns(load(row + c)));
+        }
+    }
+
+    const PairwiseCall& call_;
+    Index head_ = -1, slots_ = 1;
+    Matrix<T> rows_{};
+    double* times_ = nullptr;
+    double* turns_per_time_ = nullptr;
+};
+
+// A row of a caller's array, times `scale`, rotated if there is a phase.
+template <class T>
+ARRAYATTN_INLINE void read_row(Strided<T> from, Index row, const T* phase, T scale, T* to) {
+    for (Index c = 0; c < from.width; c += kLanes<T>) {
+        const Vec<T> x = from.get(row, c) * Vec<T>(scale);
+        store(to + c, phase ? rotate<false>(x, load(phase + c)) : x);
+    }
+}
+
+// The way back, into a row of a result.
+template <class T>
+ARRAYATTN_INLINE void write_row(const T* from, const T* phase, T scale, Strided<T> to, Index row,
+                                Into into) {
+    for (Index c = 0; c < to.width; c += kLanes<T>) {
+        Vec<T> x = load(from + c) * Vec<T>(scale);
+        if (phase) x = rotate<true>(x, load(phase + c));
+        to.set(row, c, into == Into::kAdd ? to.get(row, c) + x : x);
+    }
+}
+
+}  // namespace
+}  // namespace arrayattn

@@ -1,0 +1,238 @@
+#include "runtime.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+
+#include <algorithm>
+#include <atomic>
+#include <condition_variable>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <mutex>
+#include <new>
+#include <system_error>
+#include <thread>
+#include <vector>
+
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
+
+namespace arrayattn {
+
+struct TaskQueue {
+    Index count;
+    Work work;
+    const void* context;
+    std::atomic<Index> next{0};
+    std::atomic<bool> out_of_memory{false};
+};
+
+namespace {
+
+constexpr std::size_t kKeptBytes = 8 << 20;
+constexpr double kOperationsPerThread = 1e6;  // some 30 µs, about the time that a wake-up takes
+
+struct Blocks {
+    struct Block {
+        void* data = nullptr;
+        std::size_t bytes = 0;
+    };
+    std::vector<Block> all;
+    std::size_t used = 0, bytes = 0;
+
+    void clear() {
+        for (Block& block : all) std::free(block.data);
+        all.clear();
+        bytes = 0;
+    }
+    ~Blocks() { clear(); }
+};
+
+thread_local Blocks blocks;
+
+// Decay makes denormals, on which arithmetic is many times slower.
+#if defined(__x86_64__)
+class FlushDenormals {
+    static constexpr unsigned kFlushInputs = 0x40, kMaskTraps = 0x1f80, kFlushResults = 0x8000;
+    const unsigned saved_ = _mm_getcsr();
+
+public:
+    FlushDenormals() { _mm_setcsr(kFlushInputs | kMaskTraps | kFlushResults); }
+    ~FlushDenormals() { _mm_setcsr(saved_); }
+};
+#elif defined(__aarch64__)
+class FlushDenormals {
+    static constexpr std::uint64_t kFlush = 1 << 24;
+    std::uint64_t saved_;
+
+public:
+    FlushDenormals() {
+        asm volatile("mrs %0, fpcr" : "=r"(saved_));
+        asm volatile("msr fpcr, %0" : : "r"(kFlush) : "memory");
+    }
+    ~FlushDenormals() { asm volatile("msr fpcr, %0" : : "r"(saved_) : "memory"); }
+};
+#else
+struct FlushDenormals {};
+#endif
+
+void work_on(void* pointer) {
+    TaskQueue& queue = *static_cast<TaskQueue*>(pointer);
+    [[maybe_unused]] FlushDenormals mode;
+    try {
+        queue.work(queue.context, queue);
+    } catch (const std::bad_alloc&) {
+        queue.out_of_memory = true;
+    }
+}
+
+// Sleeping threads that help one call at a time. They never end, so a pool is never destroyed.
+class Pool {
+public:
+    void run(int threads, TaskQueue& queue) {
+        std::unique_lock<std::mutex> lock(mutex_);
+        if (queue_) {  // another call has the helpers, and so the cores
+            lock.unlock();
+            return work_on(&queue);
+        }
+        grow(threads - 1);
+        queue_ = &queue;
+        wanted_ = threads - 1;
+        lock.unlock();
+        for (int i = 1; i < threads; ++i) called_.notify_one();
+        work_on(&queue);
+
+        lock.lock();
+        wanted_ = 0;
+        lock.unlock();
+        for (int spin = 0; spin < 1000 && working_ > 0; ++spin) std::this_thread::yield();
+        lock.lock();
+        idle_.wait(lock, [this] { return working_ == 0; });
+        queue_ = nullptr;
+    }
+
+private:
+    void grow(int size) {
+        try {
+            for (; size_ < size; ++size_) std::thread([this] { help(); }).detach();
+        } catch (const std::system_error&) {
+            // Fewer threads give the same result.
+        }
+    }
+
+    void help() {
+        std::unique_lock<std::mutex> lock(mutex_);
+        for (;;) {
+            called_.wait(lock, [this] { return wanted_ > 0; });
+            --wanted_;
+            ++working_;
+            TaskQueue* queue = queue_;
+            lock.unlock();
+            work_on(queue);
+            lock.lock();
+            if (--working_ == 0) idle_.notify_one();
+        }
+    }
+
+    std::mutex mutex_;
+    std::condition_variable called_, idle_;
+    TaskQueue* queue_ = nullptr;
+    int size_ = 0, wanted_ = 0;
+    std::atomic<int> working_{0};
+};
+
+// True only if Linux says that this process is not a fork. It may have forked before this library
+// was loaded, which a fork handler cannot see.
+bool started_by_exec() {
+    constexpr unsigned kForkedWithoutExec = 0x40;
+    char line[512] = "";
+    std::FILE* file = std::fopen("/proc/self/stat", "r");
+    if (!file) return false;
+    const char* after_name =
+        std::fgets(line, sizeof line, file) ? std::strrchr(line, ')') : nullptr;
+    std::fclose(file);
+    unsigned flags = 0;
+    if (after_name) std::sscanf(after_name, ") %*c %*d %*d %*d %*d %*d %u", &flags);
+    return flags != 0 && !(flags & kForkedWithoutExec);
+}
+
+Pool* pool = new Pool;
+bool may_use_openmp = started_by_exec();
+
+// A child has none of its parent's threads, and an OpenMP runtime would wait for them for ever.
+[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] {
+    pool = new Pool;
+    may_use_openmp = false;
+});
+
+// PyTorch's OpenMP threads spin between operations and would take the cores from ours. So if a
+// runtime is already loaded, the work runs on its threads. This library never loads one.
+using OpenMpParallel = void (*)(void (*)(void*), void*, unsigned threads, unsigned flags);
+
+OpenMpParallel loaded_openmp() {
+    if (!may_use_openmp) return nullptr;
+    return reinterpret_cast<OpenMpParallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
+}
+
+}  // namespace
+
+Scratch::Scratch() : first_block_(blocks.used) {}
+
+Scratch::~Scratch() {
+    blocks.used = first_block_;
+    if (blocks.used == 0 && blocks.bytes > kKeptBytes) blocks.clear();
+}
+
+void* Scratch::take(std::size_t bytes) {
+    if (blocks.used == blocks.all.size()) blocks.all.emplace_back();
+    Blocks::Block& block = blocks.all[blocks.used++];
+#ifdef ARRAYATTN_CHECK_SCRATCH  // for sanitizers: exact sizes, and NaN where nothing was written
+    const bool reuse = false;
+#else
+    const bool reuse = block.data && block.bytes >= bytes;
+#endif
+    if (reuse) return block.data;
+
+    void* data = nullptr;
+    if (posix_memalign(&data, 64, std::max<std::size_t>(bytes, 1))) throw std::bad_alloc();
+#ifdef ARRAYATTN_CHECK_SCRATCH
+    std::memset(data, 0xff, bytes);
+#endif
+    std::free(block.data);
+    blocks.bytes += bytes - block.bytes;
+    block = {data, bytes};
+    return data;
+}
+
+bool claim(TaskQueue& queue, Index& task) {
+    task = queue.next.fetch_add(1, std::memory_order_relaxed);
+    return task < queue.count;
+}
+
+void mark_finished(int& flag) { __atomic_store_n(&flag, 1, __ATOMIC_RELEASE); }
+
+void wait_until_finished(const int& flag) {
+    while (!__atomic_load_n(&flag, __ATOMIC_ACQUIRE)) std::this_thread::yield();
+}
+
+void run_tasks(int threads, Index tasks, Work work, const void* context) {
+    TaskQueue queue{tasks, work, context};
+    threads = static_cast<int>(std::min<Index>(threads, tasks));
+    if (threads <= 1) {
+        work_on(&queue);
+    } else if (OpenMpParallel parallel = loaded_openmp()) {
+        parallel(work_on, &queue, threads, 0);
+    } else {
+        pool->run(threads, queue);
+    }
+    if (queue.out_of_memory) throw std::bad_alloc();
+}
+
+int useful_threads(int offered, double operations) {
+    return static_cast<int>(
+        std::max(1.0, std::min(1.0 * offered, operations / kOperationsPerThread)));
+}
+
+}  // namespace arrayattn

@@ -1,0 +1,37 @@
+// Threads and scratch memory. Like calls.h, this file must define no function.
+#pragma once
+
+#include <cstddef>
+
+#include "calls.h"
+
+namespace arrayattn {
+
+// Uninitialised memory, aligned to 64 bytes, that lasts as long as this object. A thread keeps a
+// few megabytes between calls, because fresh pages cost more than a small kernel does.
+class Scratch {
+public:
+    Scratch();
+    ~Scratch();
+    Scratch(const Scratch&) = delete;
+    void* take(std::size_t bytes);  // throws std::bad_alloc
+
+private:
+    std::size_t first_block_;
+};
+
+// Tasks 0, 1, 2, ... are claimed in order, so one may wait for an earlier one without deadlock.
+struct TaskQueue;
+bool claim(TaskQueue&, Index& task);
+void mark_finished(int& flag);
+void wait_until_finished(const int& flag);
+
+// Calls `work` on at most `threads` threads, the caller's among them, with denormals flushed.
+// `work` takes all its scratch before it claims a task.
+using Work = void (*)(const void* context, TaskQueue&);
+void run_tasks(int threads, Index tasks, Work work, const void* context);
+
+// How many of the offered threads are worth waking for about this many multiply-adds.
+int useful_threads(int offered, double operations);
+
+}  // namespace arrayattn
