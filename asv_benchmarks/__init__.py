@@ -1,0 +1,1 @@
+"""The asv suite, and the reports that are made from it."""

@@ -1,0 +1,215 @@
+"""Print the tables of docs/performance.md as Markdown, and draw its plot.
+
+    python -m asv_benchmarks.report
+    python -m asv_benchmarks.report --only memory 'speed/rfa-512/torch' 'speed/agf/.*/forward$'
+
+Every cell is one of the asv benchmarks, run in a process of its own. `--list` names the cells.
+"""
+
+import argparse
+import itertools
+import multiprocessing
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from asv_benchmarks import plot
+from asv_benchmarks.benchmarks import portable, scaling, targets, training
+from asv_benchmarks.benchmarks._measure import Comparison
+
+Case = tuple[str, ...]
+MIB = 2**20
+
+
+def flagged(text: str, value: float, limit: float) -> str:
+    return text if value <= limit else f"**{text}**"
+
+
+def duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
+    return f"{seconds * scale:.3g} {unit}"
+
+
+def compared(comparison: Comparison, limit: float) -> str:
+    ratio, seconds, _ = comparison
+    return f"{flagged(f'{ratio:.2f}', ratio, limit)} ({duration(seconds)})"
+
+
+def ratio_cell(benchmark: Any, case: Case) -> str:
+    return compared(benchmark.compare(), benchmark.limit)
+
+
+def speed_cell(benchmark: targets.Speed, case: Case) -> str:
+    return compared(benchmark.compare(), targets.TARGETS[case[0]].limit)
+
+
+def speed_row(case: Case) -> list[str]:
+    target = targets.TARGETS[case[0]]
+    return [f"{target.title}, {target.shape}", target.against, f"≤ {target.limit}"]
+
+
+def scaling_cell(benchmark: scaling.TenTimesLonger, case: Case) -> str:
+    ratios = benchmark.track_memory_ratio(), benchmark.track_ratio()
+    return "memory {}, time {}".format(*(flagged(f"{x:.1f}", x, benchmark.limit) for x in ratios))
+
+
+def throughput_cell(benchmark: targets.Throughput, case: Case) -> str:
+    return "{:.0f} (matmul {:.0f})".format(*benchmark.gflops())
+
+
+def memory_cell(benchmark: targets.LongSequenceMemory, case: Case) -> str:
+    added = benchmark.track_added_peak(*case)
+    return flagged(f"{added / MIB:.0f} MiB", added, benchmark.limit)
+
+
+class Table(NamedTuple):
+    """The benchmark's first `row_axes` parameters make the rows, and the others the columns."""
+
+    title: str
+    benchmark: Any
+    cell: Callable[[Any, Case], str]
+    row_headings: Sequence[str] = ()
+    row_axes: int = 0
+    describe_row: Callable[[Case], Sequence[str]] = list
+
+    def cases(self) -> Iterator[Case]:
+        return itertools.product(*getattr(self.benchmark, "params", ()))
+
+
+TABLES = {
+    "speed": Table(
+        "Time against torch's own operations",
+        targets.Speed,
+        speed_cell,
+        ["Work", "Against", "Target"],
+        1,
+        speed_row,
+    ),
+    "throughput": Table(
+        f"GFLOP/s of the pairwise kernel at {targets.Throughput.shape}",
+        targets.Throughput,
+        throughput_cell,
+        ["Mechanism"],
+        1,
+    ),
+    "overhead": Table(
+        f"A {targets.CallOverhead.shape} call against SDPA, target ≤ {targets.CallOverhead.limit}",
+        targets.CallOverhead,
+        ratio_cell,
+        ["Mechanism"],
+        1,
+    ),
+    "scaling": Table(
+        "AGF on NumPy, {1} against {0}, target ≤ {2}".format(
+            *scaling.TenTimesLonger.shapes, scaling.TenTimesLonger.limit
+        ),
+        scaling.TenTimesLonger,
+        scaling_cell,
+        ["`impl`", "Form"],
+        2,
+    ),
+    "portable": Table(
+        f"The portable path against the dense formula at {portable.AgainstDense.shape}, "
+        f"target ≤ {portable.AgainstDense.limit}",
+        portable.AgainstDense,
+        ratio_cell,
+        ["Mechanism", "Form"],
+        2,
+    ),
+    "memory": Table(
+        f"Peak memory added by causal SC-RFA at {targets.LongSequenceMemory.shape}, forward plus "
+        f"backward, target ≤ {targets.LongSequenceMemory.limit // MIB} MiB",
+        targets.LongSequenceMemory,
+        memory_cell,
+    ),
+    "training": Table(
+        f"A training step with sc-rfa against rope, target ≤ {training.SCRFAAgainstRoPE.limit}",
+        training.SCRFAAgainstRoPE,
+        ratio_cell,
+    ),
+}
+
+
+def measure(name: str, case: Case) -> str | None:
+    """The text of one cell, or None where the benchmark does not apply."""
+    benchmark = TABLES[name].benchmark()
+    try:
+        benchmark.setup(*case)
+    except NotImplementedError:
+        return None
+    return TABLES[name].cell(benchmark, case)
+
+
+def isolated(function: Callable[..., Any], *args: Any) -> Any:
+    """Call `function` in a fresh process, which no earlier run's heap or threads can disturb."""
+    forks = "forkserver" in multiprocessing.get_all_start_methods()
+    context = multiprocessing.get_context("forkserver" if forks else "spawn")
+    context.set_forkserver_preload(["asv_benchmarks.benchmarks._workloads"])
+    with ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(function, *args).result()
+
+
+def markdown(table: Table, cells: dict[Case, str]) -> str:
+    rows = dict.fromkeys(case[: table.row_axes] for case in cells)
+    columns = dict.fromkeys(case[table.row_axes :] for case in cells)
+    headings = [*table.row_headings, *(", ".join(column) or "Ratio" for column in columns)]
+    lines = [headings, ["---"] * len(headings)]
+    for row in rows:
+        lines.append([*table.describe_row(row), *(cells.get(row + c, "n/a") for c in columns)])
+    return f"### {table.title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def setting() -> str:
+    from asv.machine import Machine
+
+    machine = Machine.get_defaults()
+    wanted = ("arrayattn", "numpy", "torch")
+    found = {d.name: d.version for name in wanted for d in metadata.distributions(name=name)}
+    versions = ", ".join(f"{name} {version}" for name, version in found.items())
+    return (
+        f"{machine['cpu']}, {machine['num_cpu']} logical cores, "
+        f"OMP_NUM_THREADS={os.environ['OMP_NUM_THREADS']}, float32; {versions}.\n"
+        "A ratio is the median over interleaved pairs, with our time beside it. "
+        "Bold misses its target.\n"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "--only", nargs="+", default=[""], metavar="REGEX", help="cells whose names start so"
+    )
+    parser.add_argument("--list", action="store_true", help="name the cells and measure nothing")
+    parser.add_argument("--plot", type=Path, default=Path("docs/performance.png"), metavar="FILE")
+    options = parser.parse_args()
+
+    cells = [(name, *case) for name, table in TABLES.items() for case in table.cases()]
+    chosen = [c for c in [*cells, ("plot",)] if any(re.match(p, "/".join(c)) for p in options.only)]
+    if not chosen:
+        parser.error("--only matches no cell; --list names them")
+    if options.list:
+        print(*map("/".join, chosen), sep="\n")
+        return
+
+    print(setting(), flush=True)
+    for name, group in itertools.groupby(chosen, key=lambda cell: cell[0]):
+        if name == "plot":
+            plot.draw(
+                {point: isolated(plot.measure, *point) for point in plot.POINTS}, options.plot
+            )
+            print(f"![Time and memory against length]({options.plot.name})")
+        else:
+            texts = {cell[1:]: isolated(measure, name, cell[1:]) for cell in group}
+            measured = {case: text for case, text in texts.items() if text}
+            table = TABLES[name]
+            print(markdown(table, measured) if measured else f"{table.title}: n/a\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()
