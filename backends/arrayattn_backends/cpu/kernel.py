@@ -58,8 +58,6 @@ class CpuKernel:
     def refusal(self, problem: Pairwise | Factorised) -> str | None:
         if extension.MISSING:
             return extension.MISSING
-        if problem.q.dtype.itemsize > 8:
-            return f"the CPU kernel takes nothing wider than float64, got {problem.q.dtype}"
         if isinstance(problem, Factorised):
             return None
         if problem.mask is not None:

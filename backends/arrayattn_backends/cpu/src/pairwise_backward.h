@@ -1,6 +1,7 @@
 // The pairwise engine, backward. Each tile's weights are computed again from the saved peak.
 #pragma once
 
+#include "omega_gradient.h"
 #include "pairwise_forward.h"
 
 namespace arrayattn {
@@ -22,9 +23,7 @@ public:
           d_q_columns_(take_matrix<T>(scratch, head_.width, kBlock<T>)),
           d_k_(take_matrix<T>(scratch, call_.shape.keys, head_.width)),
           d_v_(take_matrix<T>(scratch, call_.shape.keys, head_.value_width)),
-          share_(take_matrix<T>(scratch, kTileKeys, head_.width)),
-          block_d_omega_(take_matrix<T>(scratch, 1, head_.width)),
-          d_omega_(take<double>(scratch, head_.width)) {}
+          d_omega_(head_, block_, scratch) {}
 
     void run(Index task) {
         head_.start(plan_.tasks[task]);
@@ -34,16 +33,16 @@ public:
         d_v_.from(head_.begin_key).clear(keys);
         if (head_.robust) gradients_.d_key_norm2.from(head_.begin_key).clear(keys);
         for (double& sum : d_parameters_) sum = 0;
-        for (Index c = 0; c < head_.width; ++c) d_omega_[c] = 0;
+        if (call_.omega.data) d_omega_.start_task();
 
         for (Index first = begin; first < end; first += block_.count) {
             block_.start(head_, first);
-            block_d_omega_.clear(1);
+            if (call_.omega.data) d_omega_.start_block();
             read_statistics();
             read_cotangent();
             pull_block();
             write_queries();
-            for (Index c = 0; c < head_.width; ++c) d_omega_[c] += block_d_omega_.data[c];
+            if (call_.omega.data) d_omega_.finish_block();
         }
         // The runs of a head add their shares in order, which keeps the result repeatable.
         if (begin > 0) wait_until_finished(plan_.tasks[task - 1].finished);
@@ -76,12 +75,7 @@ private:
         }
         d_out_.from(count).clear(block_.lanes - count);
         dot_rows(d_out_, out_, count, width, gradients_.mean);
-        origin_ = head_.query_time(block_.begin + count / 2);
-        for (Index i = 0; call_.omega.data && i < count; ++i) {
-            query_times_[i] = head_.query_time(block_.begin + i) - origin_;
-        }
-        // The output turns the other way from the inputs, so its two factors change places.
-        if (call_.rotate_values) add_omega_gradient(out_, d_out_, count, query_times_);
+        if (call_.rotate_values) d_omega_.add_queries(out_, d_out_);
 
         const Strided<T> raw(d_out_, width);
         for (Index i = 0; i < count; ++i) {
@@ -116,42 +110,19 @@ private:
             const Index queries = smaller(tile.end_lane, block_.count) - lane;
             const Matrix<T> weights = block_.scores.from(0, lane);
             const Matrix<T> d_dots = gradients_.d_scores.from(0, lane);
-            for (Index j = 0; call_.omega.data && j < keys; ++j) {
-                key_times_[j] = head_.key_time(tile.begin + j) - origin_;
-            }
-            // d_x += factors rows. Omega needs this block's share of d_x apart from the sum.
-            const auto add = [&](Matrix<T> d_x, Matrix<T> factors, Matrix<T> rows, Matrix<T> x,
+            const auto add = [&](Matrix<T> d_x, Matrix<T> x, Matrix<T> factors, Matrix<T> rows,
                                  bool rotated) {
-                multiply(rotated ? share_ : d_x.from(tile.begin), plain(factors), rows.from(lane),
-                         keys, queries, d_x.stride, rotated ? Into::kSet : Into::kAdd);
-                if (rotated)
-                    add_omega_gradient<true>(share_, x.from(tile.begin), keys, key_times_,
-                                             d_x.from(tile.begin));
+                d_x = d_x.from(tile.begin), x = x.from(tile.begin), rows = rows.from(lane);
+                if (rotated) return d_omega_.add_keys(tile, d_x, x, factors, rows);
+                multiply(d_x, plain(factors), rows, keys, queries, d_x.stride, Into::kAdd);
             };
-            add(d_v_, weights, d_out_, head_.v, call_.rotate_values);
-            add(d_k_, d_dots, block_.q, head_.k, call_.omega.data);
+            add(d_v_, head_.v, weights, d_out_, call_.rotate_values);
+            add(d_k_, head_.k, d_dots, block_.q, call_.omega.data);
             multiply(d_q_columns_.from(0, lane), transposed(head_.k.from(tile.begin)), d_dots,
                      call_.shape.width, keys, tile.end_lane - lane, Into::kAdd);
         });
         for (int p = 0; p < kParameters; ++p)
             d_parameters_[p] += reduce<Sum>(gradients_.d_parameters[p]);
-    }
-
-    // For rows x that were turned by their times t: d omega = t (dx.real x.imag - dx.imag x.real).
-    // With Keep, dx is also added to `kept`.
-    template <bool Keep = false>
-    ARRAYATTN_LOOP void add_omega_gradient(Matrix<T> d_x, Matrix<T> x, Index rows, const T* times,
-                                           Matrix<T> kept = {}) {
-        for (Index c = 0; c < head_.width; c += kLanes<T>) {
-            Vec<T> sum(0);
-            for (Index i = 0; i < rows; ++i) {
-                const Vec<T> pairs = load(x[i] + c), d_pairs = load(d_x[i] + c);
-                const Vec<T> products = d_pairs * shuffle<Neighbours>(pairs, pairs);
-                sum = sum + products * Vec<T>(times[i]);
-                if (Keep) add_to(kept[i] + c, d_pairs);
-            }
-            add_to(block_d_omega_.data + c, sum - shuffle<Neighbours>(sum, sum));
-        }
     }
 
     // Adds what reaches rows x through their squared norms.
@@ -165,7 +136,7 @@ private:
 
     void write_queries() {
         transpose(d_q_columns_, head_.width, block_.lanes, d_q_);
-        if (call_.omega.data) add_omega_gradient(d_q_, block_.q, block_.count, query_times_);
+        if (call_.omega.data) d_omega_.add_queries(d_q_, block_.q);
         if (head_.robust) add_norm_gradient(d_q_, block_.q, block_.count, gradients_.d_norm2);
         const Strided<T> d_q = head_.like_q(call_.d_q);
         for (Index i = 0; i < block_.count; ++i) {
@@ -213,8 +184,8 @@ private:
         for (Index row = 0; head_.robust && row < kSlope; ++row) {
             write(element<T>(call_.d_noise, item, row, head), d_parameters_[row]);
         }
-        for (Index c = 0; call_.omega.data && c < call_.shape.width; c += 2) {
-            write(element<T>(call_.d_omega, item, head, c / 2), d_omega_[c]);
+        for (Index c = 0; call_.omega.data && c < call_.shape.width / 2; ++c) {
+            write(element<T>(call_.d_omega, item, head, c), d_omega_.of_channel(c));
         }
     }
 
@@ -224,13 +195,8 @@ private:
     Block<T> block_;
     BlockGradients<T> gradients_;
     const Matrix<T> out_, d_out_, d_out_columns_, d_q_, d_q_columns_, d_k_, d_v_;
-    const Matrix<T> share_, block_d_omega_;
-    double* const d_omega_;  // at the real parts
+    OmegaGradient<T> d_omega_;
     double d_parameters_[kParameters];
-    // Only differences of times matter to omega's gradient. Large times would cancel badly, so each
-    // block counts them from its own middle.
-    double origin_;
-    T query_times_[kBlock<T>], key_times_[kTileKeys];
 };
 
 // How far each head is likely to look, in positions, for balancing the threads.

@@ -1,0 +1,20 @@
+"""The portable path in float64, as the measure of the kernels."""
+
+from functools import cache
+
+from tests.backends import Backend
+from tests.compare import assert_results_close
+from tests.libraries import LIBRARIES
+
+
+@cache
+def expected(call):
+    return Backend(LIBRARIES["numpy"], "portable").run(call, "float64")
+
+
+def check(backend, call):
+    """Outputs and gradients, in both dtypes."""
+    for dtype in ("float32", "float64"):
+        # float64 should be right to rounding, which the suite's usual bound would not show.
+        tolerance = call.tolerance(dtype) if dtype == "float32" else 1e-11
+        assert_results_close(backend.run(call, dtype), expected(call), tolerance)
