@@ -11,6 +11,7 @@ import numpy as np
 
 from arrayattn.engines.arrays import cast, repeat_heads, sum_heads
 from arrayattn.engines.portable import Blank, Builtin, Portable
+from arrayattn.first_use import checked
 from arrayattn_backends.numpy import BACKEND as NUMPY
 from arrayattn_backends.problems import (
     Array,
@@ -125,7 +126,11 @@ class Engines:
             return 'impl="portable" was asked for'
         backend = self.backend
         kernel = Builtin(backend) if backend.builtin_attention else backend.kernel(problem.q)
-        return kernel if isinstance(kernel, str) else kernel.refusal(problem) or kernel
+        if isinstance(kernel, str):
+            return kernel
+        if hasattr(kernel, "variant"):  # compiled on this machine, so not yet tested
+            kernel = checked(kernel, backend)
+        return kernel.refusal(problem) or kernel
 
     def choose(self, problem: Pairwise | Factorised) -> tuple[Kernel, str | None]:
         """What solves the problem, and the reason if that is not a kernel."""

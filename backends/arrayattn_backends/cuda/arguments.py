@@ -1,0 +1,44 @@
+"""The kernels' argument structures, laid out from their declarations in arguments.cuh.
+
+A RawKernel checks nothing. Going by name through ctypes fixes each field's type and place.
+"""
+
+import ctypes
+import re
+from typing import Any
+
+from arrayattn_backends.cuda.programs import SOURCES
+
+_STRUCTURE = re.compile(r"struct (\w+) \{(.*?)\};", re.DOTALL)
+_FIELDS = re.compile(r"(long long|\w+\*?) ([^;]+);")
+
+
+def _read_structures() -> dict[str, Any]:
+    text = re.sub(r"//.*", "", (SOURCES / "arguments.cuh").read_text(encoding="ascii"))
+    types: dict[str, Any] = {
+        "int": ctypes.c_int32,
+        "long long": ctypes.c_int64,
+        "float": ctypes.c_float,
+    }
+    for structure, body in _STRUCTURE.findall(text):
+        fields = []
+        for declared, names in _FIELDS.findall(body):
+            kind = ctypes.c_uint64 if declared.endswith("*") else types[declared]
+            for field in names.split(","):
+                name, _, count = field.strip().rstrip("]").partition("[")
+                fields.append((name, kind * int(count) if count else kind))
+        # Without the empty slots, a misspelt field would become an attribute and be lost.
+        namespace = {"_fields_": fields, "__slots__": ()}
+        types[structure] = type(structure, (ctypes.Structure,), namespace)
+    return types
+
+
+_TYPES = _read_structures()
+View = _TYPES["View"]
+Side = _TYPES["Side"]
+Summaries = _TYPES["Summaries"]
+PairwiseArguments = _TYPES["Pairwise"]
+FactorisedArguments = _TYPES["Factorised"]
+MergeArguments = _TYPES["Merge"]
+
+HIGHEST_ORDER = len(FactorisedArguments().recurrence) // 3

@@ -1,0 +1,121 @@
+"""The `Kernel` for NVIDIA GPUs: which problems it takes, and with which compiled variant."""
+
+from typing import NamedTuple
+
+from arrayattn_backends.cuda import factorised, pairwise, programs
+from arrayattn_backends.cuda.arguments import HIGHEST_ORDER
+from arrayattn_backends.cuda.launch import Launcher
+from arrayattn_backends.cuda.runtimes import KernelError, Runtime
+from arrayattn_backends.problems import (
+    Array,
+    Attended,
+    DotProduct,
+    Factorised,
+    FactorisedGradients,
+    Pairwise,
+    PairwiseGradients,
+    Summary,
+)
+
+OLDEST_CAPABILITY = (8, 0)
+_LONGEST = 2**28  # offsets are 64-bit, but sums of a few positions must fit in 32
+_MOST_BLOCKS = 2**31 - 1
+
+
+class OnDevice(NamedTuple):
+    rule: str
+    dtype: str
+    width: int
+    device: int
+
+    def __str__(self) -> str:
+        engine = {"dot": "softmax", "rfa": "RFA", "factorised": "AGF and linear"}[self.rule]
+        return f"{engine}, {self.dtype}, width up to {self.width}, on cuda:{self.device}"
+
+    @property
+    def variant(self) -> programs.Variant:
+        return programs.Variant(self.rule, self.dtype, self.width)
+
+
+class CudaKernel:
+    name = "cuda"
+    error: type[Exception] = KernelError
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+
+    def variant(self, problem: Pairwise | Factorised) -> OnDevice:
+        """What is compiled for a problem that is not refused, and where."""
+        if isinstance(problem, Factorised):
+            rule = "factorised"
+        else:
+            rule = "dot" if isinstance(problem.rule, DotProduct) else "rfa"
+        narrow, wide = programs.WIDTHS
+        width = narrow if max(problem.q.shape[-1], problem.v.shape[-1]) <= narrow else wide
+        dtype, index = self.runtime.dtype_name(problem.q), self.runtime.device_index(problem.q)
+        return OnDevice(rule, dtype, width, index)
+
+    def refusal(self, problem: Pairwise | Factorised) -> str | None:
+        placed = self.variant(problem)
+        if placed.dtype not in programs.DTYPES:
+            return f"the CUDA kernels take {', '.join(programs.DTYPES)}, not {placed.dtype}"
+        return _unsupported(problem) or self._device_refusal(placed.variant, placed.device)
+
+    def _device_refusal(self, variant: programs.Variant, index: int) -> str | None:
+        device = self.runtime.device(index)
+        if device.capability < OLDEST_CAPABILITY:
+            return (
+                "the CUDA kernels need compute capability 8.0, "
+                f"and {device.name} has {device.capability[0]}.{device.capability[1]}"
+            )
+        needed = programs.most_shared_bytes(variant)
+        if needed > device.shared_bytes:
+            return (
+                f"at this dtype and width the CUDA kernels need {needed // 1024} KiB of shared "
+                f"memory, and {device.name} has {device.shared_bytes // 1024}"
+            )
+        return None
+
+    def pairwise_forward(self, problem: Pairwise) -> Attended:
+        with self.runtime.beside(problem.q):
+            return pairwise.forward(self._launcher(problem), problem)
+
+    def pairwise_backward(
+        self, problem: Pairwise, attended: Attended, cotangent: Array
+    ) -> PairwiseGradients:
+        with self.runtime.beside(problem.q):
+            return pairwise.backward(self._launcher(problem), problem, attended, cotangent)
+
+    def factorised_forward(self, problem: Factorised) -> tuple[Array, Summary]:
+        with self.runtime.beside(problem.q):
+            return factorised.forward(self._launcher(problem), problem)
+
+    def factorised_backward(
+        self, problem: Factorised, summary: Summary, cotangent: Array
+    ) -> FactorisedGradients:
+        with self.runtime.beside(problem.q):
+            return factorised.backward(self._launcher(problem), problem, summary, cotangent)
+
+    def _launcher(self, problem: Pairwise | Factorised) -> Launcher:
+        return Launcher(self.runtime, self.variant(problem).variant, problem.q)
+
+
+def _unsupported(problem: Pairwise | Factorised) -> str | None:
+    batch, heads, queries, width = problem.q.shape
+    keys, value_width = problem.v.shape[2:]
+    widest = max(width, value_width)
+    if widest > programs.WIDTHS[-1]:
+        return f"the CUDA kernels take head widths up to {programs.WIDTHS[-1]}, not {widest}"
+    if max(queries, keys) > _LONGEST:
+        return f"the CUDA kernels take up to {_LONGEST} tokens, not {max(queries, keys)}"
+    if batch * heads * (64 + (queries + keys) // programs.TILE) > _MOST_BLOCKS:
+        return f"{batch * heads} heads of this length are too many for one CUDA launch"
+    if isinstance(problem, Factorised):
+        order = 0 if problem.filter is None else len(problem.filter.recurrence)
+        if order > HIGHEST_ORDER:
+            return f"the CUDA kernels take filters up to order {HIGHEST_ORDER}, not {order}"
+    elif problem.mask is not None:
+        return "the CUDA kernels take no dense mask"
+    elif isinstance(problem.rule, DotProduct) and problem.rule.bias is not None:
+        return "the CUDA kernels take no dense bias"
+    return None

@@ -1,0 +1,72 @@
+"""What the two engines' launchers share: describing arrays, scratch memory and the launch itself."""
+
+from typing import Any
+
+import numpy as np
+
+from arrayattn_backends.cuda import programs
+from arrayattn_backends.cuda.arguments import View
+from arrayattn_backends.cuda.runtimes import KernelError, Runtime
+from arrayattn_backends.problems import Array
+
+
+def blocks_for(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+class Launcher:
+    """One forward or backward pass, on the device of `like`. Use it inside `runtime.beside`."""
+
+    def __init__(self, runtime: Runtime, variant: programs.Variant, like: Array) -> None:
+        self.runtime, self.variant, self.like = runtime, variant, like
+        self.index = runtime.device_index(like)
+        self.item_size = 4 if variant.dtype == "float32" else 2
+        # Arguments hold bare addresses, so their arrays must live until the last launch. After
+        # that, the allocator reuses memory only in the stream's order.
+        self._alive: list[Array] = []
+
+    def empty(self, *shape: int, dtype: str | None = None) -> Array:
+        array = self.runtime.empty(shape, self.like, dtype)
+        self._alive.append(array)
+        return array
+
+    def floats(self, *shape: int) -> Array:
+        return self.empty(*shape, dtype="float32")
+
+    def address(self, array: Array) -> int:
+        return self.runtime.layout(array)[0]
+
+    def scratch(self, words: int) -> int:
+        """The address of so many four-byte words."""
+        return self.address(self.floats(words))
+
+    def view(self, array: Array | None, axes: str = "bhrc", heads: int = 0) -> Any:
+        """Describe an array whose axes are some of batch, head, row and column, in any order.
+
+        An axis of size one is broadcast. `heads` is the number of query heads, if they may share.
+        """
+        if array is None:
+            return View()
+        array = self.runtime.resolved(array)
+        self._alive.append(array)
+        address, strides = self.runtime.layout(array)
+        sizes = dict(zip(axes, array.shape, strict=True))
+        steps = {axis: step for axis, step in zip(axes, strides, strict=True) if sizes[axis] > 1}
+        batch, head, row, column = [steps.get(axis, 0) for axis in "bhrc"]
+        width = sizes.get("c", 1)
+        aligned = (address | batch | head | row) % 16 == 0
+        packed = aligned and column == self.item_size and width % 8 == 0
+        group = heads // sizes["h"] if heads else 1
+        return View(address, batch, head, row, column, group, width, packed)
+
+    def launch(self, stage: str, name: str, blocks: int, threads: int, arguments: Any) -> None:
+        program = self.variant.program(stage)
+        kernel = self.runtime.kernels(program, self.index)[name]
+        # CuPy passes a NumPy array of one element by value. Only a grid's first axis is large.
+        data = bytes(arguments)
+        by_value = np.frombuffer(data, f"V{len(data)}")
+        shared_bytes = programs.shared_bytes(program)[name]
+        try:
+            kernel((blocks,), (threads,), (by_value,), shared_mem=shared_bytes)
+        except RuntimeError as error:
+            raise KernelError(f"{name} of {program} did not start: {error}") from error

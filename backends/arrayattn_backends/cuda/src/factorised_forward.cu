@@ -1,0 +1,212 @@
+// AGF and linear attention: sum the keys of each run, merge the runs, then attend.
+#include "factorised.cuh"
+
+// These two kernels only stream, so a thread takes two rows a step and fetches a step ahead.
+constexpr int STEP = 2 * ROWS_AT_ONCE;
+constexpr int STREAMING_BLOCKS = WIDTH == 64 ? 2 : 1;
+using StepRows = Matrix<STEP, WIDTH>;
+
+struct SumShared {
+    Features features;
+    StepRows right, values;
+    State state;
+};
+
+KERNEL(THREADS, STREAMING_BLOCKS) sum_keys(ARGUMENT Factorised a) {
+    SumShared& shared = shared_as<SumShared, SHARED_sum_keys>();
+    const Run run(a, a.keys);
+    const Rows keys = run.rows_of(a.k), values = run.rows_of(a.v);
+    const int d = thread();
+    if (d < WIDTH) shared.features.peak[d] = LOWEST;
+
+    Stored next_keys[2], next_values[2];
+    bool live[2];
+    const auto fetch_step = [&](int start) {
+        UNROLLED for (int p = 0; p < 2; ++p) {
+            const int row = start + p * ROWS_AT_ONCE + own_row();
+            live[p] = run.key_is_live(row, run.end);
+            next_keys[p] = fetch(keys, row, live[p]);
+            next_values[p] = fetch(values, row, live[p]);
+        }
+    };
+    fetch_step(run.begin);
+
+    StateSums sums;
+    Eight peak, total = {};
+    UNROLLED for (int i = 0; i < 8; ++i) peak[i] = LOWEST;
+    ROLLED for (int start = run.begin; start < run.end; start += STEP) {
+        Eight logits[2];
+        const Stored stored_values[2] = {next_values[0], next_values[1]};
+        bool rising = false;
+        UNROLLED for (int p = 0; p < 2; ++p) {
+            logits[p] = logits_of(a, widened(next_keys[p]), live[p]);
+            UNROLLED for (int i = 0; i < 8; ++i) rising |= logits[p][i] - peak[i] > RISE;
+        }
+        fetch_step(start + STEP);
+
+        // This barrier also ends the last step's reads of the matrices.
+        if (__syncthreads_or(rising)) {
+            UNROLLED for (int p = 0; p < 2; ++p) {
+                write(shared.right.at[p * ROWS_AT_ONCE + own_row()], logits[p]);
+            }
+            __syncthreads();
+            if (d < WIDTH) {
+                float largest = shared.features.peak[d];
+                _Pragma("unroll 4") for (int i = 0; i < STEP; ++i) {
+                    largest = fmaxf(largest, shared.right.at[i][d]);
+                }
+                shared.features.move_peak(d, largest);
+            }
+            __syncthreads();
+            peak = read(shared.features.peak);
+            const Eight shrink = read(shared.features.shrink);
+            UNROLLED for (int i = 0; i < 8; ++i) total[i] *= shrink[i];
+            sums.each([&](float& sum, int row, int) { sum *= shared.features.shrink[row]; });
+        }
+        UNROLLED for (int p = 0; p < 2; ++p) {
+            UNROLLED for (int i = 0; i < 8; ++i) {
+                logits[p][i] = operand(exp_of(logits[p][i] - peak[i]));
+                total[i] += logits[p][i];
+            }
+            write(shared.right.at[p * ROWS_AT_ONCE + own_row()], logits[p]);
+            write(shared.values.at[p * ROWS_AT_ONCE + own_row()], widened(stored_values[p]));
+        }
+        __syncthreads();
+        sums.add<STEP>(shared.right.transposed(), shared.values.plain());
+    }
+    __syncthreads();
+    store_part(run, d < WIDTH ? shared.features.peak[d] : 0.0f, total, sums, shared.right, shared.state);
+}
+
+// A thread follows one entry of `values` through the runs; those of column 0 also keep the rest.
+KERNEL(THREADS, 1) merge_runs(ARGUMENT Merge a) {
+    const int columns = a.parts.values.width;
+    const unsigned blocks = (a.width * columns + THREADS - 1) / THREADS, pair = blockIdx.x / blocks;
+    const int entry = blockIdx.x % blocks * THREADS + thread(), d = entry / columns, e = entry % columns;
+    const int batch = pair / a.heads, head = pair % a.heads;
+    if (d >= a.width) return;
+
+    float peak = LOWEST, total = 0.0f, value = 0.0f;
+    const auto add = [&](const Summaries& from, long long index) {
+        const float other = Rows(from.peak, index, head).at<float>(d), higher = fmaxf(peak, other);
+        const float mine = exp_of(peak - higher), theirs = exp_of(other - higher);
+        total = mine * total + theirs * Rows(from.total, index, head).at<float>(d);
+        value = mine * value + theirs * Rows(from.values, index, head).at<float>(d, e);
+        peak = higher;
+    };
+    const auto put = [&](const Summaries& to, long long index) {
+        Rows(to.values, index, head).at<float>(d, e) = value;
+        if (e > 0) return;
+        Rows(to.peak, index, head).at<float>(d) = peak;
+        Rows(to.total, index, head).at<float>(d) = total;
+    };
+    if (a.start.peak.data) add(a.start, batch);
+    ROLLED for (int i = 0; i < a.runs; ++i) {
+        const long long index = static_cast<long long>(batch) * a.runs + (a.reversed ? a.runs - 1 - i : i);
+        if (a.before.peak.data) put(a.before, index);
+        add(a.parts, index);
+    }
+    put(a.whole, batch);
+}
+
+DEVICE Eight left_factor(const Run& run, const Stored& q, const Stored& s, const float* peaks,
+                         const float* totals, const Eight& share) {
+    const Factorised& a = run.a;
+    Eight left = unfiltered(a, widened(q), peaks, totals, share);
+    if (a.s.data) {
+        const Rows theta(a.theta, 0, run.head);
+        const Eight x = sigmoid(widened(s));
+        Eight filter, term, previous = {};
+        UNROLLED for (int i = 0; i < 8; ++i) filter[i] = theta.at<float>(0), term[i] = 1.0f;
+        _Pragma("unroll 2") for (int n = 0; n < a.order; ++n) {
+            const float* step = a.recurrence + 3 * n;
+            const float coefficient = theta.at<float>(n + 1);
+            UNROLLED for (int i = 0; i < 8; ++i) {
+                const float next = (step[0] * x[i] + step[1]) * term[i] - step[2] * previous[i];
+                previous[i] = term[i], term[i] = next;
+                filter[i] += coefficient * next;
+            }
+        }
+        UNROLLED for (int i = 0; i < 8; ++i) left[i] *= filter[i];
+    }
+    return operands(left);
+}
+
+struct WholeShared {
+    Features features;
+    StepRows left, out;
+    State state;
+};
+
+KERNEL(THREADS, STREAMING_BLOCKS) attend_whole(ARGUMENT Factorised a) {
+    WholeShared& shared = shared_as<WholeShared, SHARED_attend_whole>();
+    const Run run(a, a.queries);
+    const Rows queries = run.rows_of(a.q), gates = run.rows_of(a.s), out = run.rows_of(a.out);
+
+    Stored next_q[2], next_s[2];
+    const auto fetch_row = [&](int start, int p) {
+        const int row = start + p * ROWS_AT_ONCE + own_row();
+        next_q[p] = fetch(queries, row, row < run.end);
+        next_s[p] = fetch(gates, row, row < run.end);
+    };
+    UNROLLED for (int p = 0; p < 2; ++p) fetch_row(run.begin, p);
+    load_incoming(run, shared.features, shared.state);
+    __syncthreads();
+    const Eight share = shares_of(read(shared.features.total));
+
+    ROLLED for (int start = run.begin; start < run.end; start += STEP) {
+        UNROLLED for (int p = 0; p < 2; ++p) {
+            const Stored q = next_q[p], s = next_s[p];
+            fetch_row(start + STEP, p);
+            write(shared.left.at[p * ROWS_AT_ONCE + own_row()],
+                  left_factor(run, q, s, shared.features.peak, shared.features.total, share));
+        }
+        __syncthreads();
+        BlockSums<STEP, WIDTH> sums;
+        sums.add<WIDTH>(shared.left.plain(), shared.state.plain());
+        sums.write_to(shared.out);
+        __syncthreads();
+        UNROLLED for (int p = 0; p < 2; ++p) {
+            const int i = p * ROWS_AT_ONCE + own_row();
+            if (start + i < run.end) store(out, start + i, narrowed(read(shared.out.at[i])));
+        }
+    }
+}
+
+struct CausalShared {
+    Scan scan;
+    ChunkRows out;
+};
+
+KERNEL(THREADS, STREAMING_BLOCKS) attend_causal(ARGUMENT Factorised a) {
+    CausalShared& shared = shared_as<CausalShared, SHARED_attend_causal>();
+    Scan& scan = shared.scan;
+    const Run run(a, a.queries);
+    load_incoming(run, scan.features, scan.state);
+    __syncthreads();
+    StateSums state;
+    state.each([&](float& sum, int d, int e) { sum = scan.state.at[d][e]; });
+
+    ROLLED for (int start = run.begin, count; start < run.end; start += count) {
+        count = scan.advance(run, start, state);
+        ChunkRows& left = scan.totals;  // each thread overwrites only what it has read
+        ROLLED for (int i = own_row(); i < CHUNK; i += ROWS_AT_ONCE) {
+            const Stored q = fetch(run.rows_of(a.q), start + i, i < count);
+            const Stored s = fetch(run.rows_of(a.s), start + i, i < count);
+            const float* totals = scan.totals.at[i];
+            write(left.at[i], left_factor(run, q, s, scan.features.peak, totals, shares_of(read(totals))));
+        }
+        __syncthreads();
+        causal_pairs(scan.pairs, left, scan.right);
+        __syncthreads();
+        BlockSums<CHUNK, WIDTH> sums;
+        sums.add<WIDTH>(left.plain(), scan.state.plain());
+        sums.add<CHUNK>(scan.pairs.plain(), scan.values.plain());
+        sums.write_to(shared.out);
+        state.add<CHUNK>(scan.right.transposed(), scan.values.plain());
+        __syncthreads();
+        ROLLED for (int i = own_row(); i < count; i += ROWS_AT_ONCE) {
+            store(run.rows_of(a.out), start + i, narrowed(read(shared.out.at[i])));
+        }
+    }
+}
