@@ -1,11 +1,30 @@
 """Checks and small array steps that the analysis tools share."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 from arrayattn.arguments import check_kind
-from arrayattn.dispatch import backend_of
+from arrayattn.dispatch import backend_of, find_backend
 from arrayattn.engines.arrays import cast, nonzero
 from arrayattn_backends.problems import Array
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def full_precision(tool: Callable[P, R]) -> Callable[P, R]:
+    """Keep autocast and its like from narrowing a tool's matrix products."""
+
+    @functools.wraps(tool)
+    def scoped(*args: P.args, **options: P.kwargs) -> R:
+        for x in (*args, *options.values()):
+            if (backend := find_backend(x)) is not None:
+                with backend.scope(x):
+                    return tool(*args, **options)
+        return tool(*args, **options)
+
+    return scoped
 
 
 def widened(**arrays: Array) -> tuple[Any, list[Array]]:

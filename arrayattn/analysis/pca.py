@@ -13,6 +13,7 @@ import numpy as np
 from arrayattn._optional import require
 from arrayattn.analysis._arrays import (
     centred,
+    full_precision,
     keep,
     kept_queries,
     kept_tokens,
@@ -50,6 +51,7 @@ class ProjectionError(NamedTuple):
     log_feature_norm: Array  # finite even then
 
 
+@full_precision
 def kernel_pca(
     k: Array,
     *,
@@ -95,6 +97,7 @@ def kernel_pca(
     return KernelPCA(gram, eigenvalues, log_scale[..., 0, 0], eigenvectors, values, relative)
 
 
+@full_precision
 def projection_error(
     q: Array, k: Array, v: Array, *, scale: float | None = None, key_mask: Array | None = None
 ) -> ProjectionError:
@@ -120,6 +123,7 @@ def projection_error(
     return ProjectionError(feature_norm - output_norm, feature_norm, output_norm, log_feature_norm)
 
 
+@full_precision
 def matched_cosine(x: Array, y: Array, *, key_mask: Array | None = None) -> Array:
     """The mean |cosine| of the columns of `x` and `y`, paired one to one to make it largest.
 
@@ -141,6 +145,7 @@ def matched_cosine(x: Array, y: Array, *, key_mask: Array | None = None) -> Arra
     return xp.sum(chosen, axis=(-2, -1)) / min(table.shape[-2:])
 
 
+@full_precision
 def linear_cka(x: Array, y: Array, *, key_mask: Array | None = None) -> Array:
     """Linear centred kernel alignment (Kornblith et al. 2019), from 0 to 1.
 

@@ -41,7 +41,7 @@ def spectrum(pca: KernelPCA, *, labels: Labels = None, ax: "Axes | None" = None)
     eigenvalues = _host(pca.eigenvalues)
     eigenvalues = np.where(eigenvalues > 0, eigenvalues, np.nan)
     shares = eigenvalues / np.nansum(eigenvalues, axis=-1, keepdims=True)
-    ax = _lines(ax, np.arange(1, shares.shape[-1] + 1), shares, labels, marker=".")
+    ax = _lines(ax, np.arange(1, shares.shape[-1] + 1), shares, labels, marker=".", markersize=3)
     return _titled(ax, "component", "share of the spectrum", whole_x=True, yscale="log")
 
 
@@ -113,9 +113,16 @@ def heads(summary: HeadSummary, quantity: str = "half_life", *, ax: "Axes | None
     """One field of `rfa_heads`, with a bar for each head and ∞ where it is infinite."""
     heights = _field(summary, quantity)
     ax = _axes(ax)
-    bars = ax.bar(np.arange(len(heights)), np.where(np.isfinite(heights), heights, 0))
-    ax.bar_label(bars, ["∞" if height == np.inf else f"{height:.3g}" for height in heights])
+    finite = np.isfinite(heights)
+    shown = heights[finite]
+    spread_out = shown.size > 0 and 0 < 50 * shown.min() < shown.max()
+    bars = ax.bar(np.flatnonzero(finite), shown, log=bool(spread_out))
+    ax.bar_label(bars, [f"{float(f'{height:.3g}'):g}" for height in shown], fontsize="small")
+    for head in np.flatnonzero(~finite).tolist():
+        word = "∞" if heights[head] == np.inf else "NaN"
+        ax.text(head, 0.5, word, ha="center", size="x-large", transform=ax.get_xaxis_transform())
     ax.margins(y=0.12)
+    ax.set_xlim(-0.6, len(heights) - 0.4)
     return _titled(ax, "head", quantity.replace("_", " "), whole_x=True)
 
 

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from arrayattn.analysis._arrays import norm, widened
+from arrayattn.analysis._arrays import full_precision, norm, widened
 from arrayattn.mechanisms.rpc import shrink
 from arrayattn_backends.problems import Array
 
@@ -23,6 +23,7 @@ class Decomposition(NamedTuple):
         return len(self.residuals)
 
 
+@full_precision
 def principal_component_pursuit(
     matrix: Array,
     *,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from arrayattn.analysis._arrays import keep, ratio
-from arrayattn.analysis.weights import Rows, chosen_rows, pairwise_rows
+from arrayattn.analysis.weights import Rows, chosen_rows, map_rows
 from arrayattn.call import prepare
 from arrayattn.dispatch import backend_of
 from arrayattn.dynamics import Dynamics, as_dynamics
@@ -16,6 +16,8 @@ from arrayattn.engines.robust_filter import Noise, decay_and_variance
 from arrayattn.engines.times import gaps, positions
 from arrayattn.mechanisms.rfa import rfa_attention
 from arrayattn_backends.problems import Array, Pairwise, RobustFilter
+
+_UNDAMPED = 1e-29  # a softplus cannot give zero, so layers hold μ = 0 as a number below this
 
 
 class LagProfile(NamedTuple):
@@ -88,18 +90,21 @@ def rfa_heads(
     # Queries at times of their own are not tokens, so none of them is padding.
     padding = None if options.get("query_times") is not None else problem.key_mask
 
-    mu, sigma2, eta2, gamma2 = (problem.rule.noise[row, :] for row in range(4))
-    total = count = xp.zeros_like(mu)
+    def tally(run: slice, weights: Array) -> Array:
+        """Per head, the sum of these queries' mean lags, and how many queries count."""
+        both_times = backend.after([query_times[:, run, :], key_times], [weights])
+        lags = gaps(xp, both_times[0], both_times[1], weights.dtype)
+        mass = xp.sum(weights, axis=-1)
+        counted = mass != 0
+        if padding is not None:
+            counted = counted & padding[:, None, keys - queries :][..., run]
+        by_query = keep(xp, counted, ratio(xp, xp.sum(weights * lags, axis=-1), mass))
+        return xp.sum(xp.stack([by_query, xp.astype(counted, mass.dtype)]), axis=(1, 3))
+
     with backend.scope(problem.q):
-        for run, weights in pairwise_rows(backend, problem, chosen):
-            lags = gaps(xp, query_times[:, run, :], key_times, weights.dtype)
-            mass = xp.sum(weights, axis=-1)
-            counted = mass != 0
-            if padding is not None:
-                counted = counted & padding[:, None, keys - queries :][..., run]
-            by_query = keep(xp, counted, ratio(xp, xp.sum(weights * lags, axis=-1), mass))
-            total = total + xp.sum(by_query, axis=(0, 2))
-            count = count + xp.sum(xp.astype(counted, mu.dtype), axis=(0, 2))
-    half_life = keep(xp, mu != 0, math.log(2) / nonzero(xp, mu), math.inf)
+        sums = xp.sum(xp.stack(map_rows(backend, problem, chosen, tally)), axis=0)
+    total, count = sums[0, :], sums[1, :]
+    mu, sigma2, eta2, gamma2 = (problem.rule.noise[row, :] for row in range(4))
+    half_life = xp.where(mu < _UNDAMPED, math.inf, math.log(2) / nonzero(xp, mu))
     mean_lag = total / keep(xp, count != 0, count, math.nan)
     return HeadSummary(half_life, sigma2, eta2, gamma2, mean_lag)

@@ -71,16 +71,19 @@ def chosen_rows(rows: Rows, queries: int) -> list[int]:
     return [row % queries for row in indices]
 
 
-def pairwise_rows(
-    backend: Backend, problem: Pairwise, chosen: list[int]
-) -> Iterator[tuple[slice, Array]]:
-    """Each run of consecutive rows, with its (B, H, rows, Nk) weights."""
+def map_rows(
+    backend: Backend, problem: Pairwise, chosen: list[int], use: Callable[[slice, Array], Array]
+) -> list[Array]:
+    """`use(run, weights)` for each run of consecutive rows and its (B, H, rows, Nk) weights."""
     xp, rule, tiling = backend.xp, rule_of(backend, problem), Tiling(backend, problem)
+    results: list[Array] = []
     for run in _runs(chosen):
-        tile = tiling.tile(run, slice(0, problem.k.shape[2]))
-        logits, gain, _ = masked_scores(xp, rule, tiling, tile, rule.q[:, :, run, :])
+        tile = tiling.tile(run, slice(0, problem.k.shape[2]), results[-1:])
+        (q,) = backend.after([rule.q[:, :, run, :]], results[-1:])
+        logits, gain, _ = masked_scores(xp, rule, tiling, tile, q)
         weights = softmax(xp, logits, -1)
-        yield run, weights if gain is None else weights * gain
+        results.append(use(run, weights if gain is None else weights * gain))
+    return results
 
 
 def _runs(rows: list[int]) -> Iterator[slice]:
@@ -91,7 +94,7 @@ def _runs(rows: list[int]) -> Iterator[slice]:
             start = end
 
 
-def _blocks(call: Call, task: BoundOperation, chosen: list[int]) -> Iterator[Array]:
+def _blocks(call: Call, task: BoundOperation, chosen: list[int]) -> list[Array]:
     operation, arrays = call.operation, call.arguments.arrays
     engines = Engines(task.backend, task.impl)
     problem = operation.problem(engines, arrays)
@@ -99,13 +102,12 @@ def _blocks(call: Call, task: BoundOperation, chosen: list[int]) -> Iterator[Arr
         for attention, _, _ in operation.pursue(engines, arrays):
             problem = attention
     if isinstance(problem, Pairwise) and not isinstance(operation, Scaled):
-        yield from (weights for _, weights in pairwise_rows(task.backend, problem, chosen))
-        return
+        return map_rows(task.backend, problem, chosen, lambda _, weights: weights)
     if task.impl == "fused":
         # The call fits a kernel, but the probe's values have another width and may not.
         task = replace(task, impl="auto")
-    for start in range(0, len(chosen), _BLOCK):
-        yield _probe(call, task, chosen[start : start + _BLOCK])
+    starts = range(0, len(chosen), _BLOCK)
+    return [_probe(call, task, chosen[start : start + _BLOCK]) for start in starts]
 
 
 def _probe(call: Call, task: BoundOperation, rows: list[int]) -> Array:

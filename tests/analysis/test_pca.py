@@ -3,6 +3,7 @@ import math
 
 import numpy as np
 import pytest
+import torch
 from sklearn.decomposition import KernelPCA
 
 import arrayattn as aa
@@ -153,6 +154,21 @@ def test_linear_cka_is_the_alignment_of_centred_gram_matrices(library, rng):
 
     assert_close(score(x, y), (a * b).sum() / np.linalg.norm(a) / np.linalg.norm(b), 1e-5)
     assert_close(score(x, 1e-25 * x @ rotation), 1, 1e-5)
+
+
+def test_autocast_narrows_nothing(rng):
+    k = torch.tensor(rng.standard_normal((9, 4)), dtype=torch.float32)
+
+    def measure():
+        values = analysis.kernel_pca(k).values
+        error = analysis.projection_error(k, k, values).error
+        return torch.stack(
+            [error, analysis.matched_cosine(k, values), analysis.linear_cka(k, values)]
+        )
+
+    with torch.autocast("cpu", torch.bfloat16):
+        inside = measure()
+    assert torch.equal(inside, measure())
 
 
 def test_nan_never_gives_a_plausible_similarity(rng):

@@ -63,8 +63,8 @@ def test_weights_are_coloured_around_zero(ax):
 def test_an_undamped_head_is_marked_infinite(ax):
     summary = analysis.rfa_heads(TOKENS, TOKENS, TOKENS, aa.rfa_dynamics(4, 8))
     plots.heads(summary, "half_life", ax=ax)
-    assert ax.texts[0].get_text() == "∞"
-    assert_close([bar.get_height() for bar in ax.patches[1:]], summary.half_life[1:], 0)
+    assert [text.get_position()[0] for text in ax.texts if text.get_text() == "∞"] == [0]
+    assert_close([bar.get_height() for bar in ax.patches], summary.half_life[1:], 0)
 
 
 def test_labels_stay_text(ax):

@@ -98,6 +98,22 @@ def test_heads_side_by_side(portable, rows):
         assert_close(getattr(summary, f"{field}_noise"), call.args[name], 1e-6)
 
 
+def test_lazy_evaluation_does_not_hold_every_weight():
+    mx = pytest.importorskip("mlx.core")
+    length = 4096
+    x = mx.ones((1, length, 4))
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    mx.eval(analysis.rfa_heads(x, x, x, aa.rfa_dynamics(1, 4, like=x)).mean_lag)
+    assert mx.get_peak_memory() - before < length * length * 4 / 2
+
+
+def test_a_layers_undamped_head_has_no_half_life():
+    _, args, options = LAYERS["sc-rfa"](16, 4).bind(torch.randn(1, 3, 16))
+    half_life = analysis.rfa_heads(*args, **options).half_life
+    assert half_life.isinf().tolist() == [True, False, False, False]
+
+
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_layers_own_call_can_be_analysed(name):
     layer, x = LAYERS[name](16, 2, causal=True), torch.randn(3, 5, 16)
