@@ -1,0 +1,231 @@
+"""Our attention inside Transformers, against its own eager attention."""
+
+import runpy
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import arrayattn as aa
+from arrayattn import analysis
+from tests.compare import assert_close
+
+transformers = pytest.importorskip("transformers")
+huggingface = pytest.importorskip("arrayattn.huggingface")
+
+SIZES = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+SHARED_HEADS = SIZES | {"intermediate_size": 32, "num_key_value_heads": 2}
+CONFIGS = {
+    "gpt2": SIZES | {"scale_attn_by_inverse_layer_idx": True},
+    "llama": SHARED_HEADS,
+    "mistral": SHARED_HEADS | {"sliding_window": 4},
+    "bert": SIZES | {"intermediate_size": 32},
+    "t5": SIZES | {"d_kv": 8, "d_ff": 32, "num_decoder_layers": 2},
+    "bloom": SIZES,
+    "gpt_oss": SHARED_HEADS | {"head_dim": 8, "num_local_experts": 4},
+}
+DECODERS = ["gpt2", "llama", "mistral"]
+TOKENS = torch.from_numpy(np.random.default_rng(0).integers(3, 50, (2, 9)))
+LEFT_PADDED = torch.arange(9) >= torch.tensor([[0], [3]])
+
+
+def tiny(kind, attention, **changes):
+    """A small random model, with weights large enough for its attention to matter."""
+    special = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
+    settings = CONFIGS[kind] | special | {"initializer_range": 0.2} | changes
+    config = transformers.AutoConfig.for_model(kind, **settings)
+    auto = transformers.AutoModel if kind in ("bert", "t5") else transformers.AutoModelForCausalLM
+    torch.manual_seed(0)
+    return auto.from_config(config, attn_implementation=attention).eval()
+
+
+def both(kind, impl="auto", **changes):
+    return tiny(kind, huggingface.register(impl), **changes), tiny(kind, "eager", **changes)
+
+
+def assert_same(ours, stock):
+    assert_close(ours.detach(), stock.detach(), 2e-5)
+
+
+@pytest.mark.parametrize("impl", ["portable", "fused"])
+@pytest.mark.parametrize("kind", [*DECODERS, "bert"])
+def test_outputs_match_with_any_padding(kind, impl):
+    ours, stock = both(kind, impl)
+    assert_same(ours(TOKENS)[0], stock(TOKENS)[0])
+    for real in (LEFT_PADDED, LEFT_PADDED.flip(-1)):
+        assert_same(*(model(TOKENS, attention_mask=real)[0][real] for model in (ours, stock)))
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("kind", DECODERS)
+def test_generation_matches_with_a_cache(kind, padded, cache):
+    settings = {
+        "attention_mask": LEFT_PADDED if padded else torch.ones_like(TOKENS),
+        "max_new_tokens": 4,
+        "cache_implementation": cache,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
+    ours, stock = (model.generate(TOKENS, **settings) for model in both(kind))
+    assert_same(torch.stack(ours.logits), torch.stack(stock.logits))
+
+
+@pytest.mark.parametrize("kind", DECODERS)
+def test_several_new_tokens_follow_a_cache(kind):
+    def continued(model):
+        cache = transformers.DynamicCache(config=model.config)
+        model(TOKENS[:, :6], cache=cache, attention_mask=LEFT_PADDED[:, :6])
+        return model(TOKENS[:, 6:], cache=cache, attention_mask=LEFT_PADDED).logits
+
+    assert_same(*map(continued, both(kind, "fused")))
+
+
+def test_gradients_match_in_training():
+    def gradients(model):
+        loss = model.train()(TOKENS, attention_mask=LEFT_PADDED).logits[LEFT_PADDED].square().mean()
+        return torch.cat([g.ravel() for g in torch.autograd.grad(loss, [*model.parameters()])])
+
+    assert_same(*map(gradients, both("mistral")))
+
+
+def test_packed_sequences_stay_apart():
+    positions = torch.tensor([[0, 1, 2, 3, 0, 1, 2, 3, 4]])
+    ours = tiny("llama", huggingface.register())
+    packed = ours(TOKENS[:1], position_ids=positions, use_cache=False).logits
+    assert_same(packed[:, 4:], tiny("llama", "eager")(TOKENS[:1, 4:]).logits)
+
+
+def test_a_callers_own_dense_mask_is_followed():
+    allowed = torch.rand(2, 1, 9, 9, generator=torch.manual_seed(0)).lt(0.5) | torch.eye(9).bool()
+    additive = torch.where(allowed, 0.0, torch.finfo(torch.float32).min)
+    ours, stock = both("llama")
+    expected = stock(TOKENS, attention_mask=additive).logits
+    assert_same(ours(TOKENS, attention_mask=allowed).logits, expected)
+    assert_same(ours(TOKENS, attention_mask=additive).logits, expected)
+
+
+def test_position_bias_and_cross_attention_match():
+    inputs = {"attention_mask": LEFT_PADDED, "decoder_input_ids": TOKENS[:, :5]}
+    assert_same(*(model(TOKENS, **inputs).last_hidden_state for model in both("t5")))
+
+
+def test_output_attentions_gives_the_weights():
+    ours, stock = (model(TOKENS, output_attentions=True).attentions for model in both("mistral"))
+    assert_same(torch.stack(ours), torch.stack(stock))
+
+
+def test_autocast_works_after_rotations():
+    with torch.autocast("cpu", torch.bfloat16):
+        ours, stock = (model(TOKENS).logits.detach().float() for model in both("llama"))
+    assert_close(ours, stock, 3e-2)
+
+
+def test_a_model_compiles_to_one_graph():
+    ours, stock = both("llama", num_hidden_layers=1)
+    compiled = torch.compile(ours, fullgraph=True, backend="eager")
+    found, expected = (m(TOKENS, LEFT_PADDED, use_cache=False).logits for m in (compiled, stock))
+    assert_same(found[LEFT_PADDED], expected[LEFT_PADDED])
+
+
+def test_attention_dropout_raises_in_training():
+    model = tiny("gpt2", huggingface.register(), attn_pdrop=0.1).train()
+    with pytest.raises(NotImplementedError, match="dropout"):
+        model(TOKENS)
+
+
+def test_an_unsupported_option_raises():
+    with pytest.raises(NotImplementedError, match="softcap"):
+        tiny("llama", huggingface.register())(TOKENS, softcap=30.0)
+
+
+@pytest.mark.parametrize(("kind", "lack"), [("bloom", "attention interface"), ("gpt_oss", "SDPA")])
+def test_a_model_that_would_misread_the_mask_raises(kind, lack):
+    with pytest.raises(NotImplementedError, match=lack):
+        tiny(kind, huggingface.register())(TOKENS)
+
+
+def test_without_transformers_the_error_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(ImportError, match="'huggingface' extra"):
+        runpy.run_path(huggingface.__file__)
+
+
+def test_an_unknown_impl_raises():
+    with pytest.raises(ValueError, match="impl"):
+        huggingface.register("fast")
+
+
+def test_capture_hands_over_the_chosen_layers():
+    ours, stock = both("mistral")
+    with huggingface.capture(ours, ["model.layers.1"]) as calls:
+        ours(TOKENS, attention_mask=LEFT_PADDED)
+    ours(TOKENS)
+
+    ((layer, q, k, v, options),) = calls
+    assert layer == "model.layers.1.self_attn"
+    assert (q.shape, k.shape) == ((2, 4, 9, 8), (2, 2, 9, 8))
+    assert (options["causal"], options["window"]) == (True, (3, 0))
+    assert torch.equal(options["key_mask"], LEFT_PADDED)
+    weights = analysis.attention_weights(aa.softmax_attention, q, k, v, **options)
+    expected = stock(TOKENS, attention_mask=LEFT_PADDED, output_attentions=True).attentions[1]
+    assert_same(weights[..., 3:, :], expected[..., 3:, :])
+
+
+def test_capture_refuses_what_would_record_nothing():
+    ours, stock = both("llama")
+    with pytest.raises(ValueError, match="set_attn_implementation"), huggingface.capture(stock):
+        pass
+    with (
+        pytest.raises(ValueError, match="no module named"),
+        huggingface.capture(ours, ["layers.7"]),
+    ):
+        pass
+
+
+@pytest.fixture(scope="module")
+def distilgpt2():
+    name = "distilbert/distilgpt2"
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+        model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    except OSError as error:
+        pytest.skip(f"{name} is not cached and cannot be downloaded: {error}")
+    tokenizer.pad_token = tokenizer.eos_token
+    prompts = ["The river rose in the night, and by morning the lower town was", "Attention is"]
+    return model.requires_grad_(False), tokenizer(prompts, padding=True, return_tensors="pt")
+
+
+def test_distilgpt2_gives_the_stock_logits_and_text(distilgpt2):
+    model, inputs = distilgpt2
+
+    def run(attention):
+        model.set_attn_implementation(attention)
+        text = model.generate(**inputs, max_new_tokens=12, do_sample=False, use_cache=True)
+        return model(**inputs).logits[inputs.attention_mask.bool()], text
+
+    stock_logits, stock_text = run("eager")
+    for impl in ("portable", "fused"):
+        logits, text = run(huggingface.register(impl))
+        assert (logits - stock_logits).abs().max() <= 1e-3
+        assert torch.equal(text, stock_text)
+
+
+def test_kernel_pca_is_finite_on_trained_keys(distilgpt2):
+    model, inputs = distilgpt2
+    model.set_attn_implementation(huggingface.register())
+    with huggingface.capture(model) as calls:
+        model(**inputs)
+
+    assert len(calls) == 6
+    assert any((call.k.square().sum(-1) / 8).exp().isinf().any() for call in calls)
+    for _, q, k, v, options in calls:
+        mask = {"key_mask": options["key_mask"]}
+        pca = analysis.kernel_pca(k, **mask)
+        error = analysis.projection_error(q, k, v, **mask)
+        cosine = analysis.matched_cosine(pca.relative_values, v, **mask)
+        cka = analysis.linear_cka(pca.relative_values, v, **mask)
+        for x in (*pca, cosine, cka, error.log_feature_norm, error.output_norm):
+            assert x.isfinite().all()
+        assert (cosine > 0).all()

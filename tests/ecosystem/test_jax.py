@@ -1,0 +1,83 @@
+"""JAX arrays on the portable path, under jax.jit and jax.grad, against the literal references."""
+
+import numpy as np
+import pytest
+
+import arrayattn as aa
+from arrayattn import analysis
+from tests.calls import Call, random_call
+from tests.compare import assert_close, assert_results_close
+
+jax = pytest.importorskip("jax")
+jnp = jax.numpy
+
+PADDING = np.arange(7) >= np.array([[0], [2]])
+
+
+def check(call, transform=jax.jit):
+    """Masks and times are arguments of the transformed function too, so they are traced."""
+    arrays = {name: x for name, x in call.options.items() if isinstance(x, np.ndarray)}
+    settings = {name: x for name, x in call.options.items() if name not in arrays}
+    expected = call.reference()
+    cotangent = jnp.asarray(call.cotangent_for(expected["out"].shape))
+
+    def loss(inputs, arrays):
+        args, differentiable = call.arrange(inputs, aa.Dynamics)
+        out = getattr(aa, call.function)(*args, **settings, **arrays | differentiable)
+        return (out * cotangent).sum(), out
+
+    inputs, arrays = jax.tree.map(jnp.asarray, (call.inputs, arrays))
+    gradients, out = transform(jax.grad(loss, has_aux=True))(inputs, arrays)
+    assert isinstance(out, jax.Array)
+    assert out.dtype == cotangent.dtype
+    found = {"out": out} | {f"grad_{name}": x for name, x in gradients.items()}
+    assert_results_close(found, expected, call.tolerance(out.dtype.name))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_every_mechanism_under_jit_and_grad(mechanism, causal):
+    check(random_call(mechanism, causal=causal, key_mask=PADDING))
+
+
+def test_grad_without_jit():
+    check(random_call("softmax", causal=True), transform=lambda function: function)
+
+
+def test_bias_alibi_window_and_shared_heads():
+    bias = np.random.default_rng(0).standard_normal((4, 7, 7)).astype(np.float32)
+    options = {"bias": bias, "alibi": np.array([0.5, 0.25, 0.125, 1.0]), "window": (2, 1)}
+    check(random_call("softmax", heads=4, kv_heads=2, **options))
+
+
+def test_irregular_times():
+    times = np.random.default_rng(0).integers(1, 9, (2, 7)).cumsum(-1) / 4
+    check(random_call("rfa", causal=True, times=times, key_mask=PADDING))
+
+
+def test_float64_when_jax_allows_it():
+    with jax.enable_x64():
+        check(random_call("rfa", causal=True))
+
+
+def test_rope_and_the_orthogonality_penalty():
+    u, k = (random_call("agf").args[name] for name in ("u", "k"))
+    check(Call("rope", {"x": u}))
+    check(Call("agf_orthogonality", {"u": u, "k": k}, {"key_mask": PADDING}))
+
+
+def test_jax_has_no_kernel_and_says_so():
+    x = jnp.ones((2, 3, 4))
+    assert aa.explain(aa.softmax_attention, x, x, x).path == "portable"
+    with pytest.raises(aa.NoKernelError):
+        aa.softmax_attention(x, x, x, impl="fused")
+
+
+def test_the_analysis_tools_take_jax_arrays():
+    def measure(q, k, v):
+        weights = analysis.attention_weights(aa.softmax_attention, q, k, v, rows=[1, -1])
+        return analysis.frequency_response(weights).y, analysis.linear_cka(k, v)
+
+    arrays = np.random.default_rng(0).standard_normal((3, 2, 7, 4))
+    for found, expected in zip(jax.jit(measure)(*arrays), measure(*arrays), strict=True):
+        assert isinstance(found, jax.Array)
+        assert_close(found, expected, 1e-4)
