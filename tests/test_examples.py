@@ -49,8 +49,8 @@ def test_rpc_corrupted_keys(run):
 
 
 def test_low_pass_against_agf(run):
-    softmax, positive, signed = run(length=48).values()
-    assert softmax < 0.01 < positive < 0.3 < 0.9 < signed
+    softmax, positive, *signed = run(length=48).values()
+    assert softmax < 0.01 < positive < 0.3 < 0.9 < min(signed)
     assert_picture_saved()
 
 
