@@ -5,6 +5,7 @@ A command's module has `configure(parser)`, which adds its arguments and sets `r
 
 import argparse
 import importlib
+import io
 import os
 import sys
 import warnings
@@ -32,6 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"arrayattn {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a label may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     expected: tuple[type[Exception], ...] = (MissingExtraError, OSError)
     try:
         for name, summary in _COMMANDS.items():

@@ -1,6 +1,7 @@
 """Opening files: size limits, text encodings, and `.npz` archives without pickles."""
 
 import codecs
+import unicodedata
 import warnings
 import zipfile
 import zlib
@@ -41,10 +42,10 @@ def check_file(path: Path, limit: int) -> None:
 
 
 def read_lines(path: Path) -> Iterator[str]:
-    """The lines of a text file, whatever its encoding and line ends."""
+    """The lines of a text file, whatever its encoding, line ends and way of writing accents."""
     check_file(path, MAX_PARSED_BYTES)
     with path.open(encoding=_encoding(path)) as file:
-        yield from file
+        yield from (unicodedata.normalize("NFC", line) for line in file)
 
 
 def read_corpus(path: Path) -> Corpus:
@@ -102,7 +103,8 @@ def _encoding(path: Path) -> str:
         even, odd = head[::2].count(0), head[1::2].count(0)
         if max(even, odd) < len(head) / 4 or min(even, odd) > len(head) / 50:
             raise InputError(
-                f"{path} is not a text file; unpack an archive, and save a spreadsheet as CSV"
+                f"{path} has NUL characters, so it is not text; "
+                "unpack an archive, and save a spreadsheet as CSV"
             )
         encoding = "utf-16-be" if even > odd else "utf-16-le"
     line = _undecodable_line(path, encoding or "utf-8")

@@ -1,5 +1,6 @@
 """Images: `.npz` archives, a folder for each class, or loose files to predict."""
 
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -59,8 +60,9 @@ def _read_folder(folder: Path, size: int | None, channels: int | None) -> Images
     loose = [file for file in files if file.parent == folder]
     if loose and len(loose) < len(files):
         raise InputError(f"{loose[0]} is in no class's folder")
-    labels = None if loose else [file.relative_to(folder).parts[0] for file in files]
-    return _decode(files, labels, folder, size, channels)
+    # macOS and Linux may spell one accented name in two ways.
+    labels = [unicodedata.normalize("NFC", file.relative_to(folder).parts[0]) for file in files]
+    return _decode(files, None if loose else labels, folder, size, channels)
 
 
 def _decode(

@@ -1,6 +1,8 @@
 """A table with a time column and channels."""
 
+import itertools
 import re
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -29,6 +31,7 @@ def read_observations(
     decimal: str | None = None,
 ) -> Observations:
     table = read_table(path)
+    _skip_details(table, [time_column.casefold()] if time_column else _TIME_NAMES)
     first = table.rows[0].cells
     if len(first) < 2:
         raise InputError(
@@ -37,17 +40,18 @@ def read_observations(
         )
     headed = not _is_data(first)
     names = first if headed else [f"column {number}" for number in range(1, len(first) + 1)]
-    rows = table.rows[headed:]
-    if not rows:
-        raise InputError(f"{path} has a header and no rows")
+    rows = table.body(headed=headed)
     if not headed:
-        table.rows.insert(0, rows[0]._replace(cells=names))
+        table.rows = [rows[0]._replace(cells=names), *rows]
 
     clock = [table.column(time_column)] if time_column else _time_columns(table)
     if channels:
         columns = [table.column(name) for name in channels]
     else:
         columns = [i for i in range(len(names)) if i not in clock and not _is_row_index(table, i)]
+        for column in [i for i in columns if _is_prose([row.cells[i] for row in rows])]:
+            warnings.warn(f"{path}: {names[column]!r} has no numbers and is left out", stacklevel=2)
+            columns.remove(column)
     if not columns:
         raise InputError(f"{table.where(table.rows[0])}: there is no channel beside the time")
 
@@ -72,12 +76,24 @@ def read_observations(
         for column in columns
     ]
     labels = [names[column] or f"column {column + 1}" for column in columns]
-    return Observations(times, np.stack(values, axis=1), labels, name=str(path))
+    return Observations(times, np.stack(values, axis=1), labels if headed else None, name=str(path))
+
+
+def _skip_details(table: Table, time_names: Sequence[str]) -> None:
+    """Drop rows such as "Site,Oslo" that stand above a header which starts with the time."""
+    wordy = itertools.takewhile(lambda row: row.cells[0][:1].isalpha(), table.rows)
+    headers = [i for i, row in enumerate(wordy) if row.cells[0].casefold() in time_names]
+    if headers and not table.find(time_names):
+        del table.rows[: headers[0]]
 
 
 def _is_data(cells: list[str]) -> bool:
     starts_with_time = re.search(r"\d", cells[0]) is not None
     return starts_with_time and all(is_number(c) or c.lower() in MISSING for c in cells[1:])
+
+
+def _is_prose(cells: list[str]) -> bool:
+    return not any(re.search(r"\d", cell) for cell in cells)
 
 
 def _time_columns(table: Table) -> list[int]:

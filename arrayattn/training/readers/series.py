@@ -1,5 +1,6 @@
 """Labelled sequences: `.ts` files, `.npz` archives, and tables of token sequences."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,8 @@ from arrayattn.training.readers.ts import read_ts
 
 _LABEL_NAMES = ("label", "labels", "target", "class", "category", "y")
 _TEXT_NAMES = ("source", "text", "sequence", "tokens", "sentence", "input", "x")
+_LISTOPS_OPERATOR = re.compile(r"\[(MAX|MIN|MED|SM)\b")
+_WHOLE_NUMBER = re.compile(r"([+-]?\d+)([.,]0*)?([eE]\+?0+)?")
 
 
 def read_series(
@@ -67,21 +70,16 @@ def _from_table(
     table: Table, text_column: str | None, label_column: str | None, characters: bool
 ) -> Series:
     text, label, headed = _columns(table, text_column, label_column)
-    rows = table.rows[headed:]
+    rows = table.body(headed=headed)
     for row in rows:
         if not row.cells[text] or (label is not None and not row.cells[label]):
             raise InputError(f"{table.where(row)}: the sequence or its label is empty")
-    labels = None if label is None else [row.cells[label] for row in rows]
-    if labels and _are_measurements(labels):
-        raise InputError(
-            f"{table.path} has regression targets, such as {labels[0]}, and a classifier needs "
-            "class labels"
-        )
-    # Long Range Arena's ListOps files wrap each step in round brackets, which the task leaves out.
-    listops = bool(table.find(["source"])) and all("[" in row.cells[text] for row in rows)
-    skipped = ("(", ")") if listops else ()
+    labels = None if label is None else _labels([row.cells[label] for row in rows], table.path)
+    arena = bool(table.find(["source"]))
 
     def tokens(cell: str) -> list[str]:
+        # Long Range Arena's ListOps wraps each step in round brackets, which the task leaves out.
+        skipped = ("(", ")") if arena and _LISTOPS_OPERATOR.search(cell) else ()
         return list(cell) if characters else [word for word in cell.split() if word not in skipped]
 
     return Series((tokens(row.cells[text]) for row in rows), labels, name=str(table.path))
@@ -95,9 +93,11 @@ def _columns(
     texts = [table.column(text_column)] if text_column else table.find(_TEXT_NAMES)
     labels = [table.column(label_column)] if label_column else table.find(_LABEL_NAMES)
     width = len(first.cells)
-    if width == 1:
+    if width == 1 and not labels:
         return 0, None, bool(texts)
-    if width == 2 and not label_column and _is_headless(table):
+    # The first row is a case if its second cell comes again, as labels do.
+    named = label_column or text_column or (texts and labels)
+    if width == 2 and not named and any(row.cells[1] == first.cells[1] for row in table.rows[1:]):
         return 0, 1, False
     if width == 2 and len(labels) == 1:
         texts = [1 - labels[0]]
@@ -110,14 +110,15 @@ def _columns(
     )
 
 
-def _is_headless(table: Table) -> bool:
-    """The first row is a case if its second cell comes again, as labels do."""
-    first, *others = (row.cells[1] for row in table.rows)
-    return first in others and len(set(others)) <= len({row.cells[0] for row in table.rows})
-
-
-def _are_measurements(labels: list[str]) -> bool:
-    distinct = set(labels)
-    if len(distinct) <= len(labels) / 2 or not all(map(is_number, distinct)):
-        return False
-    return not all(label.lstrip("+-").removesuffix(".0").isdigit() for label in distinct)
+def _labels(cells: list[str], path: Path) -> list[str]:
+    """As written, except that a spreadsheet's 3.0 is 3."""
+    distinct = set(cells)
+    if not all(map(is_number, distinct)):
+        return cells
+    whole = {cell: match[1] for cell in distinct if (match := _WHOLE_NUMBER.fullmatch(cell))}
+    if len(whole) < len(distinct) and len(distinct) > len(cells) / 2:
+        raise InputError(
+            f"{path} has regression targets, such as {min(distinct - set(whole))}, "
+            "and a classifier needs class labels"
+        )
+    return [whole.get(cell, cell) for cell in cells]

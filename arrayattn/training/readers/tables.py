@@ -33,6 +33,17 @@ class Table:
     def where(self, row: Row) -> str:
         return f"{self.path}, line {row.line}"
 
+    def body(self, *, headed: bool) -> list[Row]:
+        """The rows of data. Files that were joined end to end repeat their header."""
+        rows = (
+            [row for row in self.rows if row.cells != self.rows[0].cells] if headed else self.rows
+        )
+        if not rows:
+            raise InputError(f"{self.path} has a header and no rows")
+        if rows[-1].cells[0] in ("Total", "TOTAL", "Sum"):
+            raise InputError(f"{self.where(rows[-1])}: this is a row of totals; remove it")
+        return rows
+
     def find(self, names: Collection[str]) -> list[int]:
         """The columns whose heading is one of `names`, whatever its case."""
         wanted = {name.casefold() for name in names}
@@ -67,14 +78,7 @@ def read_table(path: Path) -> Table:
             raise InputError(f"{table.where(row)}: expected {width} cells, got {len(row.cells)}")
     used = [column for column in range(width) if any(row.cells[column] for row in rows)]
     table.rows = [Row(row.line, [row.cells[column] for column in used]) for row in rows]
-    # Files that were joined end to end repeat their header.
-    if not any(character.isdigit() for character in table.rows[0].cells[0][:1]):
-        table.rows[1:] = [row for row in table.rows[1:] if not _repeats(row, table.rows[0])]
     return table
-
-
-def _repeats(row: Row, header: Row) -> bool:
-    return row.cells == header.cells and all(cell.isidentifier() for cell in row.cells)
 
 
 def _separator(sample: list[str]) -> str:

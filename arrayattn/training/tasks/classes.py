@@ -1,6 +1,7 @@
 """What the two classifiers share: the list of classes, and accuracy."""
 
 import os
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -36,6 +37,11 @@ def classes_of(train: Series | Images) -> Labels:
     classes: Labels = np.unique(train.required_labels()).tolist()
     if len(classes) < 2:
         raise InputError(f"{train.name} has one class, {classes[0]!r}; a classifier needs two")
+    spellings: dict[str, object] = {}
+    for label in classes:
+        if (other := spellings.setdefault(str(label).casefold().rstrip("."), label)) != label:
+            warnings.warn(f"{train.name}: {other!r} and {label!r} are two classes", stacklevel=2)
+            break
     return classes
 
 

@@ -46,6 +46,7 @@ class ForecastSettings(Settings):
 
 class ForecastPreparation(Record):
     channels: list[str]
+    named: bool  # otherwise channels go by their order
     mean: list[float]
     deviation: list[float]
     change: list[float]  # root mean square of the step from one value to the next
@@ -102,7 +103,9 @@ class ForecastModel(Model[ForecastSettings, ForecastPreparation, Observations]):
     ) -> list[Observations]:
         if isinstance(source, str | os.PathLike):
             options = settings.model_dump(include=set(settings.for_reading))
-            channels = settings.channels if like is None else like.channels
+            channels = settings.channels
+            if isinstance(like, Observations) or (like and like.named):
+                channels = like.channels or channels
             return [read_observations(Path(source), channels=channels, **options)]
         if like is None and settings.channels:
             raise InputError("channels chooses among a file's columns, and there is no file")
@@ -131,6 +134,7 @@ class ForecastModel(Model[ForecastSettings, ForecastPreparation, Observations]):
         mean, deviation = mean_and_deviation(train.values)
         return ForecastPreparation(
             channels=names,
+            named=train.channels is not None,
             mean=mean,
             deviation=deviation,
             change=changes,
@@ -140,7 +144,8 @@ class ForecastModel(Model[ForecastSettings, ForecastPreparation, Observations]):
 
     def _stream(self, data: Observations) -> _Stream:
         known, values = self.preparation, data.values
-        if values.shape[1] != len(known.channels) or data.channels not in (None, known.channels):
+        renamed = known.named and data.channels not in (None, known.channels)
+        if renamed or values.shape[1] != len(known.channels):
             found = data.channels or values.shape[1]
             raise InputError(f"{data.name} has channels {found}; the model has {known.channels}")
         if data.dated != known.dated:

@@ -1,0 +1,26 @@
+from unittest import mock
+
+import pytest
+
+from tests.training.samples import train
+
+
+@pytest.fixture(scope="session")
+def finished(tmp_path_factory):
+    """`finished(task)` gives the folder and model of one small run that tests must not change."""
+    runs = {}
+
+    def run(task):
+        if task not in runs:
+            folder = tmp_path_factory.mktemp(task)
+            runs[task] = folder, train(task, out=folder)
+        return runs[task]
+
+    return run
+
+
+@pytest.fixture
+def no_plots():
+    """Drawing takes longer than these small runs do."""
+    with mock.patch("arrayattn.training.runs.loss_plot", return_value=b""):
+        yield

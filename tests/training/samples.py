@@ -1,0 +1,98 @@
+"""Small data with a known answer, and settings for models that train in a moment."""
+
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+from arrayattn import training
+from arrayattn.training.loop import Trainer
+
+SMALL = {"width": 16, "heads": 2, "steps": 6, "batch": 6, "device": "cpu"}
+TEXT = b"the quick brown fox jumps over the lazy dog. " * 60
+
+
+def ramps(count=24):
+    """Rising and falling series of unequal lengths at irregular times, with a missing value.
+
+    Made from whole numbers, so that it has the same bits everywhere.
+    """
+    cases, labels, times = [], [], []
+    for index in range(count):
+        steps = np.arange(4 + index % 5)
+        slope = 1 if index % 2 else -1
+        cases.append(np.stack([slope * steps + index % 3, steps * index % 4], axis=1) / 4)
+        labels.append("up" if slope > 0 else "down")
+        times.append(1_700_000_000 + 60 * np.cumsum(1 + (steps + index) % 3))
+    cases[0][1, 1] = np.nan
+    return cases, labels, times
+
+
+def bars(count=60):
+    """Noisy 6 × 6 images of a horizontal or a vertical bar."""
+    rng = np.random.default_rng(0)
+    pixels, labels = rng.integers(0, 60, (count, 6, 6), np.uint8), np.arange(count) % 2
+    for image, label in zip(pixels, labels, strict=True):
+        (image.T if label else image)[rng.integers(6)] = 220
+    return pixels, labels
+
+
+def waves(rows=400):
+    """A sine and a cosine at irregular times, with gaps."""
+    rng = np.random.default_rng(0)
+    times = np.cumsum(rng.uniform(0.2, 1.0, rows))
+    values = np.stack([np.sin(times), 50 + 10 * np.cos(times)], axis=1)
+    values[rng.random(values.shape) < 0.03] = np.nan
+    return times, values
+
+
+TASKS = {
+    "text": (TEXT, {"length": 8, "eval_limit": 128}),
+    "series": (ramps(), {}),
+    "forecast": (waves(), {"length": 8}),
+    "images": (bars(), {"patch": 3, "pgd_steps": 2}),
+}
+
+
+def train(task, data=None, test=None, **options):
+    default_data, sizes = TASKS[task]
+    call = getattr(training, f"train_{task}")
+    return call(default_data if data is None else data, test, **(SMALL | sizes | options))
+
+
+def same_weights(one, other):
+    first, second = one.network.state_dict(), other.network.state_dict()
+    return first.keys() == second.keys() and all(torch.equal(first[k], second[k]) for k in first)
+
+
+def timeless(metrics):
+    return {name: value for name, value in metrics.items() if name != "train_seconds"}
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != ".lock"}
+
+
+@contextmanager
+def interrupted(at_step):
+    """Ctrl-C during that step, counted from zero."""
+    real = Trainer.step
+
+    def step(self, number):
+        loss = real(self, number)
+        if number == at_step:
+            raise KeyboardInterrupt
+        return loss
+
+    with mock.patch.object(Trainer, "step", step):
+        yield
+
+
+def public_data(name):
+    path = Path(__file__).parents[3] / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"the public data set {name} is not beside the checkout")
+    return path

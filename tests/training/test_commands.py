@@ -1,0 +1,209 @@
+"""The command line, in this process where that is enough."""
+
+import csv
+import io
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from arrayattn.cli import agreement, main
+from arrayattn.training import load
+from arrayattn.training.folders import RunFolder
+from tests.training.samples import TEXT, bars, same_weights, waves
+
+ROOT = Path(__file__).parents[2]
+SMALL = "--width 16 --heads 2 --steps 6 --batch 6 --device cpu --quiet"
+ENVIRONMENT = os.environ | {
+    "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "backends")]),
+    "OMP_NUM_THREADS": str(torch.get_num_threads()),
+}
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs a command line in an empty folder, and gives its output or, if it must fail, error."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(line, status=0):
+        found = main(line.split())
+        out, err = capsys.readouterr()
+        assert found == status, err
+        return err if status else out
+
+    return run
+
+
+def table(text):
+    return list(csv.DictReader(io.StringIO(text)))
+
+
+def write_ts(path, labels=("a", "b")):
+    rows = [f"{n % 3},?,{n % 2}{',1' * (n % 4)}:{labels[n % 2]}" for n in range(20)]
+    Path(path).write_text("\n".join([f"@classLabel true {' '.join(labels)}", "@data", *rows]))
+
+
+def test_text(command):
+    Path("a.txt").write_bytes(TEXT)
+    out = command(f"train text --train a.txt --test a.txt --length 8 --seed 2 {SMALL}")
+    run = "runs/text-a-sc-rfa-seed2"
+    assert run in out
+    Image.open(f"{run}/loss.png").verify()
+    metrics = json.loads(Path(run, "metrics.json").read_text())
+    assert list(metrics["test_bits_per_byte"]) == ["8", "16", "32", "64"]
+    assert json.loads(command(f"eval {run} --device cpu")).items() <= metrics.items()
+    longer = json.loads(command(f"eval {run} a.txt --eval-lengths 100,200 --swap-rate 0"))
+    assert list(longer["test_perplexity"]) == ["100", "200"]
+    assert len(table(command(f"predict {run} a.txt"))) == 10
+    assert command(f"generate {run} --prompt fox --count 5 --top-k 3").startswith("fox")
+    assert "epsilon: not an option" in command(f"eval {run} --epsilon 1", status=1)
+    Path("a.txt").write_bytes(TEXT[1:])
+    assert "a.txt has changed" in command(f"eval {run}", status=1)
+
+
+def test_series_with_awkward_labels_and_paths(command):
+    write_ts("[red]$x^$.ts", labels=("=1+1", "../[red]"))
+    out = command(f"compare series --train [red]$x^$.ts --attention agf,rope --seeds 1 {SMALL}")
+    assert "compare-series-[red]$x^$" in out
+    run = "runs/compare-series-[red]$x^$/rope/seed1"
+    rows = table(command(f"predict {run} --data [red]$x^$.ts"))
+    assert len(rows) == 20
+    assert {row["label"] for row in rows} <= {"'=1+1", "../[red]"}
+    assert "only text models" in command(f"generate {run}", status=1)
+
+
+def test_forecast(command, no_plots):
+    times, values = waves(100)
+    dates = np.datetime64("2024-01-01T00:00") + (60 * times).astype("timedelta64[m]")
+    rows = [f"{date},{x},{y}" for date, (x, y) in zip(dates, values, strict=True)]
+    Path("a.csv").write_text("\n".join(["when,x,y", *rows]))
+    assert "persistence_mse" in command(f"train forecast --data a.csv --length 8 --out r {SMALL}")
+    Path("b.csv").write_text("\n".join(["when,y,x", "2024-05-01,50,0", "2024-05-01 01:00,,"]))
+    command("predict r b.csv --out ahead.csv")
+    (row,) = table(Path("ahead.csv").read_text())
+    assert np.datetime64(row["time"]) == np.datetime64("2024-05-01T01:00")
+    assert abs(float(row["x"])) < 5 < 40 < float(row["y"])
+    assert "already exists" in command("predict r b.csv --out a.csv", status=1)
+
+
+def test_images(command, no_plots):
+    pixels, labels = bars()
+    np.savez("a.npz", x_train=pixels, y_train=labels, x_test=pixels[:7], y_test=labels[:7])
+    command(f"train images --data a.npz --attention rpc --out r {SMALL}")
+    assert json.loads(command("eval r --pgd-steps 1"))["scored_cases"] == 7
+    Image.fromarray(pixels[0]).convert("RGB").save("one.png")
+    (row,) = table(command("predict r one.png"))
+    assert row == table(command("predict r"))[0] | {
+        "case": "one.png",
+        "probability": row["probability"],
+    }
+    assert "cannot apply" in command("train images --data a.npz --test-share 0.5", status=1)
+
+
+@pytest.mark.parametrize("line", ["train text", "compare forecast", "eval", "generate", "demo"])
+def test_help(line, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([*line.split(), "--help"])
+    assert f"usage: arrayattn {line}" in capsys.readouterr().out
+
+
+def test_demo(command, monkeypatch):
+    monkeypatch.setattr(agreement, "SHAPE", (1, 2, 9, 8))
+    monkeypatch.setattr(
+        agreement, "_backends", lambda: {"numpy": np.asarray, "torch": torch.tensor}
+    )
+    Path("a.txt").write_bytes(TEXT * 4)
+    out = command("demo a.txt --steps 2")
+    for expected in ("All of them agree", "SC-RFA attention runs on the", "1024 bytes (8×)"):
+        assert expected in out
+    Image.open("runs/demo.png").verify()
+    assert "does not exist" in command("demo b.txt", status=1)
+
+
+def test_the_demo_notices_a_wrong_backend(monkeypatch):
+    monkeypatch.setattr(agreement, "SHAPE", (1, 2, 9, 8))
+    monkeypatch.setattr(agreement, "_backends", lambda: {"wrong": lambda x: 1.01 * x})
+    assert all(result.error > result.tolerance for result in agreement.measure())
+
+
+def test_info_fails_when_a_check_does(command, monkeypatch, capsys):
+    monkeypatch.setattr("arrayattn.cli.info.survey", lambda: [("numpy", "fine")])
+    monkeypatch.setattr("arrayattn.first_use.check_all", lambda: [("one", None)])
+    assert "one  ok" in command("info --check")
+    monkeypatch.setattr("arrayattn.first_use.check_all", lambda: [("one", None), ("two", "off")])
+    assert main(["info", "--check"]) == 1
+    assert "two  FAILED: off" in capsys.readouterr().out
+
+
+def test_with_numpy_alone_info_works_and_the_rest_name_the_extra():
+    script = """if True:
+        import sys
+        for name in "torch mlx cupy jax rich pydantic matplotlib PIL safetensors".split():
+            sys.modules[name] = None
+        from arrayattn.cli import main
+        assert main(["info", "--check"]) == 0
+        assert main(["demo"]) == main(["train", "text"]) == 1
+    """
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=ENVIRONMENT, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert "not installed" in done.stdout
+    assert done.stderr.count("'train' extra") == 2
+
+
+def test_a_killed_run_resumes(command, no_plots):
+    write_ts("a.ts")
+    line = f"train series --train a.ts {SMALL} --layers 1 --steps 150"
+    arguments = [sys.executable, "-m", "arrayattn", *line.split(), "--checkpoint-every", "1"]
+    cut = RunFolder("cut")
+    with subprocess.Popen([*arguments, "--out", "cut"], env=ENVIRONMENT) as process:
+        try:
+            while not cut.has("checkpoint.safetensors") or len(cut.checkpoint()["losses"]) < 3:
+                assert process.poll() is None
+                time.sleep(0.01)
+        finally:
+            process.kill()
+    assert len(cut.checkpoint()["losses"]) < 150
+    command(f"{line} --out cut --resume")
+    command(f"{line} --out whole")
+    assert same_weights(load("cut"), load("whole"))
+
+
+def test_two_processes_match_one_at_the_same_global_batch(command, no_plots):
+    times, values = waves()
+    np.savetxt("a.csv", np.column_stack([times, values]), delimiter=",")
+    # Missing targets and an odd batch give the processes unequal shares.
+    line = f"train forecast --data a.csv --length 8 --attention sc-rfa/agf {SMALL} --batch 7"
+    line += " --clip 1000"
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    torchrun = (
+        f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
+    )
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    done = subprocess.run(
+        [sys.executable, *f"{torchrun} -m arrayattn {line} --accumulate 2 --out two".split()],
+        env=ENVIRONMENT | loopback | {"OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("The model") == 1
+    command(f"{line} --out one")
+    one, two = (RunFolder(name).checkpoint() for name in ("one", "two"))
+    torch.testing.assert_close(two["losses"], one["losses"], rtol=1e-4, atol=0)
+    # Adam hides a gradient's scale from the weights, so look at its running mean too.
+    moment = "optimiser.head.weight.exp_avg"
+    torch.testing.assert_close(two[moment], one[moment], rtol=1e-3, atol=1e-6)
+    assert load("two").metrics["test_mse"] == pytest.approx(load("one").metrics["test_mse"], 1e-4)

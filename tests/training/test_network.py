@@ -1,0 +1,159 @@
+"""The Transformer, the `attention` setting and the optimiser's recipes."""
+
+import gc
+
+import numpy as np
+import pytest
+import torch
+
+from arrayattn import DecodeState
+from arrayattn.layers.torch import LAYERS
+from arrayattn.training import InputError, training_step
+from arrayattn.training.attention import parse_attention
+from arrayattn.training.network import Inputs
+from arrayattn.training.optimiser import clip_gradients, learning_rate, make_optimiser
+from arrayattn.training.settings import Settings
+from arrayattn.training.tasks import TASKS
+from tests.training.samples import SMALL, TEXT, ramps, same_weights, train
+
+
+def test_options_and_layers():
+    first, second, third = parse_attention("agf:order=3,basis=(1.5,-1.5),penalty=0.5/rope", 3)
+    assert (first.options, first.penalty) == ({"order": 3, "basis": (1.5, -1.5)}, 0.5)
+    assert (second.name, third.name) == ("rope", "rope")
+    (rfa,) = parse_attention("sc-rfa:rotate-values=false,own_group=off", 1)
+    assert (rfa.options, rfa.own_group) == ({"rotate_values": False}, False)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"attention": "flash"}, "choose from softmax"),
+        ({"attention": "agf:degree=4"}, "cannot take 'degree=4'.*order"),
+        ({"attention": "softmax:penalty=1"}, "cannot take"),
+        ({"attention": "softmax:causal=false"}, "cannot take"),
+        ({"attention": "softmax:symmetric=maybe"}, "valid boolean"),
+        ({"attention": "rpc:rule=other"}, "rpc: .*rule"),
+        ({"attention": "rpc/rope/rope"}, "names 3 layers of only 2"),
+        ({"attention": "scaled:length=8"}, "too small for 64 tokens; choose --eval-lengths"),
+        ({"positions": "learned"}, "learned positions end"),
+        ({"heads": 3}, "3 heads do not divide"),
+        ({"stepz": 3}, "stepz: there is no such option"),
+        ({"dropout": 1.5}, "dropout: input should be less than 1"),
+        ({"epochs": 2}, "either steps or epochs"),
+        ({"accumulate": 7}, "cannot be cut into 7 parts"),
+        ({"device": "cuda:99"}, "no device 'cuda:99'"),
+    ],
+)
+def test_bad_settings_are_refused_before_anything_is_written(tmp_path, options, message):
+    with pytest.raises(InputError, match=message):
+        train("text", out=tmp_path / "run", **options)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("attention", LAYERS)
+def test_every_mechanism_trains_all_its_weights_and_ignores_padding(attention):
+    model = train("series", attention=attention, steps=2)
+    assert all(p.grad is not None for p in model.network.parameters())
+    cases, _, times = ramps(5)
+    together = model.predict((cases, None, times)).probabilities
+    alone = model.predict((cases[:1], None, times[:1])).probabilities
+    np.testing.assert_allclose(together[:1], alone, atol=1e-5)
+
+
+@pytest.mark.parametrize("attention", [*LAYERS, "rpc/sc-rfa"])
+def test_decoding_gives_the_outputs_of_a_whole_pass(attention):
+    network = train("text", attention=attention, eval_lengths=[8]).network
+    tokens, states = torch.tensor([list(TEXT[:12])]), [DecodeState(), DecodeState()]
+    with torch.no_grad():
+        steps = [network(Inputs(part), states)[0] for part in tokens.split([9, 1, 1, 1], dim=1)]
+        whole, _ = network(Inputs(tokens))
+    torch.testing.assert_close(torch.cat(steps, dim=1), whole, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        "sc-rfa:weight=gaussian",
+        "sc-rfa:rotate_values=false",
+        "sc-rfa:rotate=false",
+        "sc-rfa:decay=false",
+        "sc-rfa:own_group=false",
+        "sc-rfa:damping=5",
+        "agf:penalty=0",
+        "rpc:rule=admm",
+    ],
+)
+def test_ablations_and_recipes_change_the_result(variant):
+    plain, changed = (
+        train("series", attention=a, steps=3) for a in (variant.split(":")[0], variant)
+    )
+    assert not same_weights(plain, changed)
+
+
+def test_rfa_has_its_own_optimiser_group():
+    model = train("series", attention="sc-rfa/softmax", steps=1)
+    optimiser = make_optimiser(model.network, model.settings)
+    *_, group = optimiser.param_groups
+    expected = model.network.attentions[0].dynamics_parameters()
+    assert list(map(id, group["params"])) == list(map(id, expected))
+    assert (group["rate"], group["betas"], group["eps"]) == (0.5, (0, 0.999), 1e-7)
+    for parameter in model.network.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    clip_gradients(model.network, optimiser, 1.0)
+    assert torch.cat([p.grad for p in expected]).norm() == pytest.approx(1e-4, rel=1e-3)
+
+
+def test_one_cycle():
+    rates = [learning_rate(Settings.build(learning_rate=1), step, 100) for step in range(100)]
+    assert (rates[0], rates[9], rates[-1]) == pytest.approx((0.1, 1, 0.01))
+    assert rates[9:] == sorted(rates[9:], reverse=True)
+
+
+def test_beside_rpc_a_vit_is_symmetric():
+    layers = train("images", attention="rpc/softmax", steps=1).network.attentions
+    assert [hasattr(layer, "q_proj") for layer in layers] == [False, False]
+
+
+def test_the_paper_preset_yields_to_options():
+    settings = TASKS["text"].settings_type.build("paper", steps=5, layers=1)
+    assert (settings.head_width, settings.layers, settings.epochs) == (64, 1, None)
+
+
+@pytest.mark.parametrize("task", ["series", "forecast"])
+def test_accumulation_gives_the_same_training(task):
+    whole, parts = (train(task, accumulate=n, dropout=0).metrics for n in (1, 4))
+    assert parts["train_loss"] == pytest.approx(whole["train_loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+@pytest.mark.parametrize("attention", ["sc-rfa/rope", "agf/rpc"])
+def test_mixed_precision_stays_near_float32(attention, precision):
+    full, mixed = (
+        train("series", attention=attention, precision=p) for p in ("float32", precision)
+    )
+    assert not same_weights(full, mixed)
+    assert mixed.metrics["train_loss"] == pytest.approx(full.metrics["train_loss"], rel=0.05)
+
+
+def test_steps_leave_no_tensors_behind():
+    step = training_step("text", TEXT, length=8, **SMALL)
+
+    def tensors_after(steps):
+        for _ in range(steps):
+            step()
+        gc.collect()
+        return sum(type(thing) is torch.Tensor for thing in gc.get_objects())
+
+    assert tensors_after(3) == tensors_after(20)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("task", TASKS)
+def test_on_a_gpu(task):
+    if not (torch.cuda.is_available() or torch.backends.mps.is_available()):
+        pytest.skip("torch finds no GPU")
+    device = "cuda" if torch.cuda.is_available() else "mps"
+    on_gpu, on_cpu = (train(task, device=d, dropout=0).metrics for d in (device, "cpu"))
+    assert on_gpu["device"] == device
+    assert on_gpu["train_loss"] == pytest.approx(on_cpu["train_loss"], rel=0.05)

@@ -1,0 +1,180 @@
+"""Run folders: resuming, refusing, and what survives a failure."""
+
+import csv
+import errno
+import json
+import os
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+from arrayattn.training import InputError, TrainingError, load
+from arrayattn.training.folders import CHECKPOINT, RunFolder
+from arrayattn.training.runs import own_test_data
+from arrayattn.training.tasks.series import SeriesModel
+from tests.training.samples import (
+    TASKS,
+    contents,
+    interrupted,
+    ramps,
+    same_weights,
+    timeless,
+    train,
+)
+
+pytestmark = pytest.mark.usefixtures("no_plots")
+
+# A run of format version 1, stopped after step 4 of 6. Later versions must still read it.
+VERSION_1 = Path(__file__).parent / "version_1"
+VERSION_1_OPTIONS = {"attention": "sc-rfa/agf", "width": 8, "expansion": 1, "learning_rate": 0.02}
+VERSION_1_PREDICTIONS = [0.858658, 0.439213, 0.749517]
+
+
+def steps_saved(folder):
+    return len(RunFolder(folder).checkpoint()["losses"])
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_a_loaded_model_is_the_trained_one(finished, task):
+    folder, trained = finished(task)
+    model, data = load(folder, device="cpu"), TASKS[task][0]
+    assert model.metrics == trained.metrics == json.loads((folder / "metrics.json").read_text())
+    assert model.evaluate(data) == trained.evaluate(data)
+    with pytest.raises(InputError, match="width: not an option of this trained model"):
+        model.evaluate(data, width=3)
+    with pytest.raises(InputError, match="was given arrays"):
+        own_test_data(folder, model)
+
+
+@pytest.mark.parametrize(
+    ("task", "options"),
+    [
+        ("text", {"dropout": 0.2}),
+        ("series", {"optimiser": "radam", "accumulate": 2, "steps": 9}),
+        ("series", {"precision": "float16"}),
+        ("forecast", {"learning_rate": 0.3}),
+        ("images", {"attention": "rpc/scaled"}),
+    ],
+)
+def test_resuming_gives_the_uninterrupted_run(tmp_path, task, options):
+    whole = train(task, out=tmp_path / "whole", **options)
+    with interrupted(at_step=5), pytest.raises(KeyboardInterrupt):
+        train(task, out=tmp_path / "cut", checkpoint_every=2, **options)
+    assert steps_saved(tmp_path / "cut") == 4
+    assert load(tmp_path / "cut").metrics == {}
+    with interrupted(at_step=3):  # which it must not take again
+        resumed = train(task, out=tmp_path / "cut", resume=True, **options)
+    assert same_weights(resumed, whole)
+    assert timeless(resumed.metrics) == timeless(whole.metrics)
+    assert contents(tmp_path / "cut")["loss.csv"] == contents(tmp_path / "whole")["loss.csv"]
+
+
+def test_training_leaves_the_callers_random_numbers_alone():
+    before = torch.get_rng_state()
+    train("series", dropout=0.5)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_validation_keeps_the_best_weights(tmp_path):
+    # The held-out end contradicts the rest, so its loss rises as the model learns.
+    data = ("text", b"ab" * 200 + b"xxyy" * 25, b"ab" * 40)
+    options = {"schedule": "constant", "learning_rate": 0.05, "validation": 0.2}
+    model = train(*data, out=tmp_path, steps=12, **options)
+    with (tmp_path / "loss.csv").open() as file:
+        losses = [float(row["validation"]) for row in csv.DictReader(file)]
+    best = model.metrics["best_step"]
+    assert best == np.argmin(losses) + 1 < 12
+    assert same_weights(load(tmp_path, device="cpu"), train(*data, steps=best, **options))
+
+
+def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, monkeypatch):
+    writes = iter(range(100))
+
+    def fsync(descriptor):
+        if next(writes) == 3:  # after run.json and steps 0 and 2
+            os.ftruncate(descriptor, 100)
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with pytest.raises(OSError, match=f"No space.*{CHECKPOINT}"):
+        train("series", out=tmp_path, checkpoint_every=2)
+    assert sorted(contents(tmp_path)) == [CHECKPOINT, "run.json"]
+    assert steps_saved(tmp_path) == 2
+    assert same_weights(train("series", out=tmp_path, resume=True), train("series"))
+
+
+def test_a_nan_loss_stops_the_run(tmp_path, monkeypatch):
+    real, factors = SeriesModel._loss, iter([1, 1, 1, torch.nan])
+    monkeypatch.setattr(SeriesModel, "_loss", lambda *args: real(*args) * next(factors))
+    with pytest.raises(TrainingError, match=r"loss is nan at step 4; .* checkpoint of step 2"):
+        train("series", out=tmp_path, checkpoint_every=2)
+    assert all(p.isfinite().all() for p in load(tmp_path).network.parameters())
+    assert not (tmp_path / "metrics.json").exists()
+
+
+def test_a_run_is_never_overwritten(finished):
+    folder, model = finished("series")
+    before = contents(folder)
+    with pytest.raises(InputError, match="already holds a run"):
+        train("series", out=folder)
+    with pytest.raises(InputError, match="seed was 0 and is now 1"):
+        train("series", out=folder, resume=True, seed=1)
+    with pytest.raises(InputError, match="training data differ"):
+        train("series", ramps(30), out=folder, resume=True)
+    with RunFolder(folder).locked(), pytest.raises(InputError, match="another process"):
+        train("series", out=folder, resume=True)
+    with interrupted(at_step=0):
+        assert same_weights(train("series", out=folder, resume=True), model)
+    assert contents(folder) == before
+
+
+def test_someone_elses_files_are_never_overwritten(tmp_path):
+    (tmp_path / "metrics.json").write_text("mine")
+    with pytest.raises(InputError, match=r"metrics\.json of something else"):
+        train("series", out=tmp_path, resume=True)
+    assert contents(tmp_path) == {"metrics.json": b"mine"}
+
+
+class Trap:
+    def __reduce__(self):
+        return pytest.fail, ("a checkpoint was unpickled",)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "message"),
+    [
+        (CHECKPOINT, lambda old: old[:-10], "truncated"),
+        (CHECKPOINT, lambda old: pickle.dumps(Trap()), "not a safetensors file"),
+        (CHECKPOINT, lambda old: safetensors.torch.save({"a": torch.ones(1)}), "not written by"),
+        (CHECKPOINT, lambda old: (VERSION_1 / CHECKPOINT).read_bytes(), "belongs to another run"),
+        (CHECKPOINT, lambda old: old.replace(b"weights.head", b"weights.tail"), "damaged"),
+        ("run.json", lambda old: old[:50], "truncated"),
+        ("run.json", lambda old: b"[]", "not written by"),
+        ("run.json", lambda old: old.replace(b'"version": 1', b'"version": 2'), "version 2"),
+        ("run.json", lambda old: old.replace(b'"train"', b'"rain"'), "damaged"),
+    ],
+)
+def test_a_damaged_or_foreign_run_is_refused(finished, tmp_path, name, damage, message):
+    folder = Path(shutil.copytree(finished("series")[0], tmp_path / "run"))
+    (folder / name).write_bytes(damage((folder / name).read_bytes()))
+    before = contents(folder)
+    with pytest.raises(InputError, match=message):
+        load(folder)
+    with pytest.raises(InputError, match=message):
+        train("series", out=folder, resume=True)
+    assert contents(folder) == before
+
+
+def test_format_version_1_still_loads_and_resumes(tmp_path):
+    cases, _, times = ramps(3)
+    chances = load(VERSION_1).predict((cases, None, times)).probabilities[:, 0]
+    np.testing.assert_allclose(chances, VERSION_1_PREDICTIONS, atol=1e-5)
+    folder = shutil.copytree(VERSION_1, tmp_path / "run")
+    with interrupted(at_step=3):
+        train("series", out=folder, resume=True, **VERSION_1_OPTIONS)
+    assert steps_saved(folder) == 6
