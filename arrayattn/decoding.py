@@ -95,6 +95,9 @@ def _description(call: Call) -> dict[str, object]:
     """All that must stay the same along a sequence."""
     arguments = call.arguments
     given = {source.name for source in arguments.sources if source.value is not None}
+    options = dict(vars(call.operation))
+    if "left" in options:
+        options["window's left"] = options.pop("left")
     return {
         "mechanism": type(call.operation).__name__,
         "library": arguments.backend.name,
@@ -103,7 +106,7 @@ def _description(call: Call) -> dict[str, object]:
         "batch shape": arguments.batch,
         "heads and widths": {name: shape[::2] for name, shape in arguments.shapes.items()},
         "set of arrays": given - {"key_mask", "query_times"},
-        **vars(call.operation),
+        **options,
     }
 
 

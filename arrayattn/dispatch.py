@@ -12,7 +12,7 @@ import numpy as np
 from arrayattn.engines.arrays import cast, repeat_heads, sum_heads
 from arrayattn.engines.portable import Blank, Builtin, Portable
 from arrayattn.first_use import checked
-from arrayattn_backends.numpy import BACKEND as NUMPY
+from arrayattn_backends import numpy as numpy_adapter
 from arrayattn_backends.problems import (
     Array,
     Attended,
@@ -24,6 +24,8 @@ from arrayattn_backends.problems import (
 )
 from arrayattn_backends.protocols import Backend, Kernel
 from arrayattn_backends.standard import StandardBackend
+
+NUMPY = numpy_adapter.BACKEND
 
 # Each library with an adapter of the same name: its module, and its array class there.
 _LIBRARIES = {
@@ -48,7 +50,7 @@ def _adapter(name: str) -> Backend:
 
 
 @cache
-def _standard_adapter(xp: Any, array_type: type) -> Backend:
+def _standard_adapter(xp: Any, array_type: Any) -> Backend:
     return StandardBackend(xp.__name__, xp, array_type)
 
 
@@ -61,7 +63,7 @@ def find_backend(x: Any) -> Backend | None:
         if module is not None and isinstance(x, getattr(module, class_name)):
             return _adapter(name)
     if hasattr(x, "__array_namespace__") and not isinstance(x, np.generic):
-        return _standard_adapter(x.__array_namespace__(), type(x))
+        return _standard_adapter(x.__array_namespace__(), x.__class__)
     return None
 
 

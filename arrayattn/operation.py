@@ -33,6 +33,10 @@ class Operation:
         """The output, then whatever `backward` wants kept."""
         raise NotImplementedError
 
+    def output(self, engines: Engines, arrays: Arrays) -> Array:
+        """The output alone, for a mechanism that saves memory by keeping nothing."""
+        return self.forward(engines, arrays)[0]
+
     def backward(self, engines: Engines, arrays: Arrays, results: Arrays, d_out: Array) -> Arrays:
         """The gradients. Each may have a wider dtype, and axes still to be summed over."""
         raise NotImplementedError
@@ -53,6 +57,10 @@ class BoundOperation:
     @property
     def differentiable(self) -> int:
         return self.operation.differentiable
+
+    def output(self, arrays: Arrays) -> Array:
+        with self.backend.scope(arrays[0]):
+            return self.operation.output(Engines(self.backend, self.impl), arrays)
 
     def forward(self, arrays: Arrays) -> tuple[Array, ...]:
         with self.backend.scope(arrays[0]):

@@ -7,19 +7,27 @@ from arrayattn_backends.problems import Array
 
 with needs_extra("mlx"):
     import mlx.core as mx
-    from mlx import nn
+    from mlx.nn.layers.base import Module
+    from mlx.nn.layers.linear import Linear
 
 
-class _Module(Layer, nn.Module):
+class _Module(Layer, Module):
     __call__ = Layer.forward
 
     def add_linear(self, name: str, inputs: int, outputs: int, bias: bool) -> None:
-        setattr(self, name, nn.Linear(inputs, outputs, bias))
+        setattr(self, name, Linear(inputs, outputs, bias))
 
     def add_array(self, name: str, start: Array, *, learned: bool) -> None:
         setattr(self, name, mx.array(start, dtype=mx.float32))
         if not learned:
             self.freeze(keys=name, recurse=False)
+
+    def __setitem__(self, name: str, new: Array) -> None:
+        # `set_dtype` spares our own arrays: a rounded ω drifts in phase along a sequence.
+        old = self.get(name)
+        if isinstance(old, mx.array) and new.itemsize < 4 and new.shape == old.shape:
+            new = mx.where(new == old.astype(new.dtype), old, new.astype(old.dtype))
+        super().__setitem__(name, new)
 
 
 class SoftmaxAttention(definitions.Softmax, _Module):

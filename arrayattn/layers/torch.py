@@ -1,5 +1,8 @@
 """The layers as torch modules. Their weights load into the MLX ones, and back."""
 
+from collections.abc import Callable
+from typing import Self
+
 from arrayattn._optional import needs_extra
 from arrayattn.layers import definitions
 from arrayattn.layers.base import Layer
@@ -19,6 +22,19 @@ class _Module(Layer, torch.nn.Module):
             self.register_parameter(name, torch.nn.Parameter(tensor))
         else:
             self.register_buffer(name, tensor)
+
+    def _apply(self, fn: Callable[[Array], Array], recurse: bool = True) -> Self:
+        # `half()` and the like spare our own arrays: a rounded ω drifts in phase along a sequence.
+        own = [*self.parameters(recurse=False), *self.buffers(recurse=False)]
+        spared = {id(x) for array in own for x in (array, array.grad)}
+
+        def convert(x: Array) -> Array:
+            converted = fn(x)
+            is_narrowed = id(x) in spared and converted.element_size() < 4
+            return x.to(converted.device, torch.float32) if is_narrowed else converted
+
+        torch.nn.Module._apply(self, convert, recurse)
+        return self
 
 
 class SoftmaxAttention(definitions.Softmax, _Module):

@@ -65,8 +65,10 @@ def rfa_attention(
     arguments = Arguments(q=q, k=k, v=v)
     arguments.require_keys_and_values()
     arguments.require_pairs("q", "RFA reads adjacent features as complex numbers")
-    if flag("rotate_values", rotate_values):
-        arguments.require_same("width", "q", "v")
+    if flag("rotate_values", rotate_values) and v.shape[-1] != q.shape[-1]:
+        raise ValueError(
+            f"v has width {v.shape[-1]}; expected q's {q.shape[-1]}, unless rotate_values=False"
+        )
     if query_times is None and arguments.length("q") > arguments.length("k"):
         raise ValueError(
             f"q has {arguments.length('q')} tokens and k only {arguments.length('k')}, so the "
@@ -198,5 +200,5 @@ def _near_share(
     far_count = xp.astype(far_keys, q.dtype)[:, None, :, None]
     logit = far_logit(xp, q, per_head(rule.noise), rule.student)
     log_ratio = logit - near.peak[..., None] + xp.log(nonzero(xp, far_count))
-    ratio = xp.where(far_count == 0, 0.0, xp.exp(log_ratio)) / nonzero(xp, near.total[..., None])
-    return 1 / (1 + ratio)
+    log_ratio = log_ratio - xp.log(nonzero(xp, near.total[..., None]))
+    return xp.where(far_count == 0, 1.0, xp.exp(-xp.logaddexp(log_ratio, xp.zeros_like(logit))))

@@ -145,6 +145,11 @@ class Rpc(Operation):
             low = attended.out
             yield attention, attended, pending
 
+    def output(self, engines: Engines, arrays: Arrays) -> Array:
+        for _, attended, _ in self.pursue(engines, arrays):
+            low = attended.out
+        return cast(engines.xp, low, arrays[0].dtype)
+
     def forward(self, engines: Engines, arrays: Arrays) -> Arrays:
         saved: list[Array] = []
         for attention, attended, pending in self.pursue(engines, arrays):
@@ -167,7 +172,7 @@ class Rpc(Operation):
             low, pending = (steps[index - 1][1], steps[index - 1][4]) if index else (None, None)
             step = Pursuit(k, low, pending, threshold)
             dk, d_low, d_pending, d_threshold = unclean(step, d.q + d.k, d_pending)
-            shares = (dk, d.v, d_threshold)
+            shares = [dk, d.v, d_threshold]
             sums = shares if sums is None else [a + b for a, b in zip(sums, shares, strict=True)]
 
         assert sums is not None

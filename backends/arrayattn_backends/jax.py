@@ -39,7 +39,7 @@ class JaxBackend(StandardBackend):
         constants = jax.lax.stop_gradient(tuple(arrays[count:]))
         if task.impl == "portable":
             # A custom_vjp rules out forward mode, so here JAX differentiates the forward itself.
-            return task.forward((*arrays[:count], *constants))[0]
+            return task.output((*arrays[:count], *constants))
 
         def forward(*arrays: Array) -> tuple[Array, Any]:
             results = task.forward(arrays)
@@ -48,7 +48,7 @@ class JaxBackend(StandardBackend):
         def backward(kept: Any, cotangent: Array) -> tuple[Array, ...]:
             return (*task.backward(kept[0], kept[1], cotangent), *[None] * len(constants))
 
-        function = jax.custom_vjp(lambda *arrays: forward(*arrays)[0])
+        function = jax.custom_vjp(lambda *arrays: task.output(arrays))
         function.defvjp(forward, backward)
         return function(*arrays[:count], *constants)
 

@@ -1,6 +1,6 @@
 """What a backend provides: one adapter for its library, and any kernels for the engines."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -16,7 +16,7 @@ from arrayattn_backends.problems import (
 )
 
 
-class Kernel(Protocol):
+class Kernel(Hashable, Protocol):
     """Compiled code for the two engines. It takes and returns its backend's own arrays."""
 
     name: str
@@ -48,7 +48,7 @@ class PursuitKernel(Protocol):
         """The gradient of each field. `d_next` is None, for zeros, in the last iteration."""
 
 
-class Task(Protocol):
+class Task(Hashable, Protocol):
     """One call of a mechanism, as an autodiff system sees it.
 
     `arrays` holds None for what was left out. Only the first `differentiable` have gradients.
@@ -59,6 +59,9 @@ class Task(Protocol):
 
     @property
     def impl(self) -> str: ...
+
+    def output(self, arrays: Sequence[Array]) -> Array:
+        """The output, when no backward will follow."""
 
     def forward(self, arrays: Sequence[Array]) -> tuple[Array, ...]:
         """The output, then whatever the backward wants kept."""
@@ -81,7 +84,7 @@ class Task(Protocol):
         """
 
 
-class Backend(Protocol):
+class Backend(Hashable, Protocol):
     """One array library: its namespace, the gaps in it, its autodiff and its kernels."""
 
     name: str

@@ -67,7 +67,7 @@ class StandardBackend:
         return f"there is no kernel for {self.name} arrays"
 
     def run(self, task: Task, arrays: Sequence[Array]) -> Array:
-        return task.forward(arrays)[0]
+        return task.output(arrays)
 
     def describe(self) -> str:
         return str(self.xp.__version__)

@@ -31,7 +31,13 @@ def _clip(x: Array, min: Any = None, max: Any = None) -> Array:
 
 
 def _sum(x: Array, *, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Array:
-    return mx.sum(x if dtype is None else x.astype(dtype), axis=axis, keepdims=keepdims)
+    x = x if dtype is None else x.astype(dtype)
+    if not isinstance(axis, tuple):
+        return mx.sum(x, axis=axis, keepdims=keepdims)
+    # On a CPU, MLX adds several axes in one running sum, which loses two digits of float32.
+    for one in sorted((one % x.ndim for one in axis), reverse=True):
+        x = mx.sum(x, axis=one, keepdims=keepdims)
+    return x
 
 
 def _svd(x: Array, *, full_matrices: bool = True) -> tuple[Array, Array, Array]:

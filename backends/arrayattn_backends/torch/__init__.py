@@ -70,7 +70,7 @@ class TorchBackend(StandardBackend):
             return run_in_graph(task, arrays)
         if self.tracks_gradients(arrays) or is_transformed(arrays):
             return run_recorded(task, arrays)
-        return task.forward(arrays)[0]
+        return task.output(arrays)
 
     def describe(self) -> str:
         devices = [f"cpu ({torch.get_num_threads()} threads)"]

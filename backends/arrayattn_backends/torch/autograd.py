@@ -29,7 +29,7 @@ def is_transformed(arrays: Tensors) -> bool:
 
 
 def run_recorded(task: Task, arrays: Tensors) -> Array:
-    return _Recorded.apply(_Forward(task), *arrays)[0]
+    return _record(_Forward(task), *arrays)[0]
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ class _Recorded(torch.autograd.Function):
         if isinstance(step, _Forward):
             backward, operands = _Backward(step.task, len(inputs)), (cotangents[0], *saved)
             if torch.is_grad_enabled() or is_transformed(operands):
-                gradients = _Recorded.apply(backward, *operands)
+                gradients = _record(backward, *operands)
             else:
                 gradients = backward.compute(operands)
         else:
@@ -150,6 +150,9 @@ class _Recorded(torch.autograd.Function):
             pairs = zip(inputs, in_dims, strict=True)
             return [x if axis is None else x.select(axis, index) for x, axis in pairs]
 
-        items = [_Recorded.apply(*item(index)) for index in range(info.batch_size)]
+        items = [_record(*item(index)) for index in range(info.batch_size)]
         outputs = tuple(torch.stack(parts) for parts in zip(*items, strict=True))
         return outputs, (0,) * len(outputs)
+
+
+_record: Callable[..., Tensors] = _Recorded.apply
