@@ -34,9 +34,13 @@ def check(call, transform=jax.jit):
     assert_results_close(found, expected, call.tolerance(out.dtype.name))
 
 
-@pytest.mark.parametrize("causal", [False, True])
-def test_every_mechanism_under_jit_and_grad(mechanism, causal):
-    check(random_call(mechanism, causal=causal, key_mask=PADDING))
+def test_every_mechanism_under_jit_and_grad(mechanism):
+    check(random_call(mechanism, causal=True, key_mask=PADDING))
+
+
+@pytest.mark.parametrize("kind", ["agf", "rpc"])
+def test_those_with_other_code_when_not_causal(kind):
+    check(random_call(kind, key_mask=PADDING))
 
 
 def test_grad_without_jit():
