@@ -148,7 +148,7 @@ def isolated(function: Callable[..., Any], *args: Any) -> Any:
     """Call `function` in a fresh process, which no earlier run's heap or threads can disturb."""
     forks = "forkserver" in multiprocessing.get_all_start_methods()
     context = multiprocessing.get_context("forkserver" if forks else "spawn")
-    context.set_forkserver_preload(["asv_benchmarks.benchmarks._workloads"])
+    context.set_forkserver_preload(["asv_benchmarks.benchmarks._preload"])
     with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(function, *args).result()
 

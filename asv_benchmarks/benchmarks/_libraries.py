@@ -14,15 +14,11 @@ Array = Any
 Function = Callable[..., Array]
 
 
-def _optional(name: str) -> Any:
+def require(name: str) -> Any:
     try:
         return importlib.import_module(name)
-    except ImportError:
-        return None
-
-
-# Imported here, asv's fork server pays for them once. Neither import starts CUDA.
-torch, cupy = _optional("torch"), _optional("cupy")
+    except ImportError as error:
+        raise NotImplementedError(f"{name} is not installed") from error
 
 
 class Library:
@@ -57,11 +53,10 @@ class Torch(Library):
     device = "cpu"
 
     def __init__(self) -> None:
-        if torch is None:
-            raise NotImplementedError("torch is not installed")
+        self.torch = require("torch")
 
     def array(self, x: Array) -> Array:
-        return torch.from_numpy(x).to(self.device)
+        return self.torch.from_numpy(x).to(self.device)
 
     def numpy(self, x: Array) -> Array:
         return x.detach().cpu().numpy()
@@ -69,49 +64,51 @@ class Torch(Library):
     def differentiate(self, function: Function, args: Sequence[Array], cotangent: Array) -> Any:
         leaves = [x.detach().requires_grad_() for x in args]
         out = function(*leaves)
-        return [out, *torch.autograd.grad(out, leaves, cotangent)]
+        return [out, *self.torch.autograd.grad(out, leaves, cotangent)]
 
 
 class TorchCUDA(Torch):
     device = "cuda"
 
     def __init__(self) -> None:
-        if torch is None or not torch.cuda.is_available():
+        super().__init__()
+        if not self.torch.cuda.is_available():
             raise NotImplementedError("torch has no CUDA device")
 
     def finish(self, results: Sequence[Array]) -> Sequence[Array]:
-        torch.cuda.synchronize()
+        self.torch.cuda.synchronize()
         return results
 
     def added_memory(self, work: Work) -> int:
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+        self.torch.cuda.reset_peak_memory_stats()
+        before = self.torch.cuda.memory_allocated()
         work()
-        return int(torch.cuda.max_memory_allocated() - before)
+        return int(self.torch.cuda.max_memory_allocated() - before)
 
 
 class CuPy(Library):
     def __init__(self) -> None:
+        self.cupy = require("cupy")
         try:
-            devices = cupy and cupy.cuda.runtime.getDeviceCount()
+            devices = self.cupy.cuda.runtime.getDeviceCount()
         except RuntimeError:
             devices = 0
         if not devices:
             raise NotImplementedError("CuPy has no CUDA device")
 
     def array(self, x: Array) -> Array:
-        return cupy.asarray(x)
+        return self.cupy.asarray(x)
 
     def numpy(self, x: Array) -> Array:
         return x.get()
 
     def finish(self, results: Sequence[Array]) -> Sequence[Array]:
-        cupy.cuda.runtime.deviceSynchronize()
+        self.cupy.cuda.runtime.deviceSynchronize()
         return results
 
     def added_memory(self, work: Work) -> int:
-        pool = cupy.cuda.MemoryPool()  # keeps every block that it ever needed
-        with cupy.cuda.using_allocator(pool.malloc):
+        pool = self.cupy.cuda.MemoryPool()  # keeps every block that it ever needed
+        with self.cupy.cuda.using_allocator(pool.malloc):
             work()
         return int(pool.total_bytes())
 
@@ -120,9 +117,7 @@ class MLX(Library):
     has_autodiff = True
 
     def __init__(self) -> None:
-        self.mx = _optional("mlx.core")
-        if self.mx is None:
-            raise NotImplementedError("MLX is not installed")
+        self.mx = require("mlx.core")
         if self.mx.default_device() == self.mx.cpu:
             self.longest = 256  # its CPU build is too slow for more, and says nothing of a Mac
 

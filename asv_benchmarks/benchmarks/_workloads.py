@@ -1,13 +1,14 @@
 """One public call on random float32 data, ready to be checked, timed and weighed."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 import arrayattn as aa
 
-from ._libraries import LIBRARIES, Array, Function, Library, Torch, torch
+from ._libraries import LIBRARIES, Array, Function, Library, Torch
 from ._measure import Work
 
 Shape = tuple[int, int, int, int]
@@ -49,11 +50,9 @@ def native_work(library: Library, function: Function, arrays: list[Array], passe
 
 def sdpa_work(shape: Shape, passes: str, *, causal: bool) -> Work:
     """The baseline: torch's own attention, on the CPU."""
-
-    def sdpa(q: Array, k: Array, v: Array) -> Array:
-        return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal)
-
-    return native_work(Torch(), sdpa, random_arrays(3, shape), passes)
+    library = Torch()
+    sdpa = partial(library.torch.nn.functional.scaled_dot_product_attention, is_causal=causal)
+    return native_work(library, sdpa, random_arrays(3, shape), passes)
 
 
 class Workload:

@@ -5,7 +5,7 @@ import math
 import operator
 from typing import Any, NamedTuple
 
-from ._libraries import Array, Torch, torch
+from ._libraries import Array, Torch
 from ._ratio import Ratio
 from ._workloads import MECHANISMS, PASSES, Shape, Workload, native_work, random_arrays, sdpa_work
 
@@ -63,10 +63,9 @@ class CallOverhead(Ratio):
     def setup(self, mechanism: str, library: str) -> None:
         workload = Workload(mechanism, library, self.shape, causal=False).checked()
         self.work = functools.partial(workload.function, *workload.positional(workload.arrays))
-        tensors = map(Torch().array, random_arrays(3, self.shape))
-        self.baseline = functools.partial(
-            torch.nn.functional.scaled_dot_product_attention, *tensors
-        )
+        host = Torch()
+        sdpa = host.torch.nn.functional.scaled_dot_product_attention
+        self.baseline = functools.partial(sdpa, *map(host.array, random_arrays(3, self.shape)))
 
 
 class Throughput(Ratio):
