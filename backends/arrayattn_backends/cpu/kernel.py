@@ -169,12 +169,9 @@ class CpuKernel:
             return arguments, dtype
 
         arguments.append(_STUDENT if rule.student else _GAUSSIAN)
-        arguments += (self._view(rule.noise, dtype), self._view(rule.omega, _FLOAT64))
-        if rule.key_times is None:
-            arguments.append(None)
-        else:
-            for times in (rule.key_times, rule.query_times):
-                arguments.append(self._view(times, _FLOAT64).sum(axis=-1))
+        arguments.append(self._view(rule.noise, dtype))
+        for x in (rule.omega, rule.key_times, rule.query_times):
+            arguments.append(self._view(x, _FLOAT64))
         arguments += (rule.rotate_values, self._far_field)
         return arguments, dtype
 

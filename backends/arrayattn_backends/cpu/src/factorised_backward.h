@@ -67,7 +67,7 @@ private:
             const Matrix<T> cotangent = read_cotangent(first, count);
             match_values(cotangent, count, gradient_);
             queries_.backward(first, count, gradient_);
-            add_queries(d_part, queries_.left, cotangent, count);
+            add_queries(d_part, queries_.left, cotangent, count, queries_.next_q());
             sum_from_the_end(gradient_, count, d_part.total);
         }
         queries_.write_theta_gradient(task_.segment);
@@ -86,7 +86,7 @@ private:
              first += kChunk) {
             keys_.read(task_.item, key_head_, first, end);
             keys_.weigh(summary_.peak);
-            match_values(keys_.v, keys_.count, gradient_);
+            match_values(keys_.v, keys_.count, gradient_, next_chunk(keys_.k, keys_.width));
             write_key_gradient({d_summary_.total, 0});
             write_value_gradient([](Matrix<T>) {});
         }
@@ -180,14 +180,15 @@ private:
     }
 
     // to[i][d] = rows[i].values[d], for the sums last transposed
-    void match_values(Matrix<T> rows, Index count, Matrix<T> to) const {
-        multiply(to, plain(rows), columns_, count, call_.shape.value_width, keys_.width);
+    void match_values(Matrix<T> rows, Index count, Matrix<T> to, Ahead also = {}) const {
+        multiply(to, plain(rows), columns_, count, call_.shape.value_width, keys_.width, Into::kSet,
+                 next_chunk(rows, keys_.value_width), also);
     }
 
-    void add_queries(const Sums<T>& d_summary, Matrix<T> left, Matrix<T> cotangent,
-                     Index count) const {
+    void add_queries(const Sums<T>& d_summary, Matrix<T> left, Matrix<T> cotangent, Index count,
+                     Ahead also = {}) const {
         multiply(d_summary.values, transposed(left), cotangent, call_.shape.width, count,
-                 keys_.value_width, Into::kAdd);
+                 keys_.value_width, Into::kAdd, also);
     }
 
     // The weights' gradient is the sum of `gradient_` and `d_totals`.
@@ -211,9 +212,12 @@ private:
     template <class AddRest>
     void write_value_gradient(AddRest add_rest) const {
         const Strided<T> d_v(call_.d_v, task_.item, task_.head, call_.shape.value_width);
+        const Matrix<T> d_k =
+            Strided<T>(call_.d_k, task_.item, task_.head, call_.shape.width).as_matrix();
         v_writer_.write(d_v, keys_.first, keys_.count, [&](Matrix<T> to) {
             multiply(to, plain(keys_.weights), d_summary_.values, keys_.count, call_.shape.width,
-                     keys_.value_width);
+                     keys_.value_width, Into::kSet, next_chunk(to, keys_.value_width),
+                     next_chunk(d_k.from(keys_.first), keys_.width));
             add_rest(to);
         });
     }

@@ -10,7 +10,7 @@ namespace {
 template <class T>
 struct Segments {
     const FactorisedCall& call;
-    int threads;
+    Threads threads;
     Index count;  // to a head
     T* memory;    // Sums for each segment of each head
 
@@ -21,11 +21,11 @@ struct Segments {
     Segments(const FactorisedCall& c, Index most) : call(c), count(1), memory(nullptr) {
         const Shape& shape = call.shape;
         const Index heads = shape.batch * shape.heads, tokens = larger(shape.queries, shape.keys);
-        threads = useful_threads(
+        threads = choose_threads(
             call.threads, 2.0 * heads * (tokens + 8) * shape.width * (shape.value_width + 32));
         // A causal segment needs a summary of those before it, which is extra work.
-        const Index wanted = call.causal ? threads / heads : most;
-        if (threads > 1) count = clamp(smaller(wanted, tokens / (4 * kChunk)), 1, most);
+        const Index wanted = call.causal ? threads.useful / heads : most;
+        if (threads.useful > 1) count = clamp(smaller(wanted, tokens / (4 * kChunk)), 1, most);
     }
 
     Index tasks(Index heads) const { return call.shape.batch * heads * count; }
@@ -116,7 +116,8 @@ private:
 
     void apply_summary(Matrix<T> out, Index count) const {
         multiply(out, plain(queries_.left), summary_.values, count, call_.shape.width,
-                 keys_.value_width);
+                 keys_.value_width, Into::kSet, queries_.next_q(),
+                 next_chunk(out, keys_.value_width));
     }
 
     void apply(Index begin, Index end, Strided<T> out) {

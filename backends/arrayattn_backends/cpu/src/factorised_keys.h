@@ -31,6 +31,12 @@ ARRAYATTN_INLINE void sweep_matrix(Index rows, Index width, Step step) {
     });
 }
 
+// The chunk after x, which is the next to be read or written if x lies in place.
+template <class T>
+ARRAYATTN_INLINE Ahead next_chunk(Matrix<T> x, Index width) {
+    return ahead(x.from(kChunk), kChunk, width);
+}
+
 // Gives a chunk of a caller's array as whole vectors, in place if it can.
 template <class T>
 class ChunkReader {
@@ -199,6 +205,7 @@ public:
                 using V = decltype(v);
                 const V weight = exp_of(from.template get<V>(i, c) - V(top));
                 to.set(i, c, weight);
+
                 sum = sum + fold<Sum>(weight);
             });
             store(weight_total_ + c, sum);
@@ -209,7 +216,7 @@ public:
         for (Index c = 0; c < width; c += kLanes<T>)
             add_to(summary.total + c, load(weight_total_ + c));
         multiply(summary.values, transposed(weights), v, call_.shape.width, count, value_width,
-                 Into::kAdd);
+                 Into::kAdd, next_chunk(k, width), next_chunk(v, value_width));
     }
 
     // Row i is the total up to and including key i.

@@ -81,6 +81,8 @@ public:
         });
     }
 
+    Ahead next_q() const { return next_chunk(q_, width_); }
+
     void write_theta_gradient(Index segment) const {
         for (Index n = 0; call_.s.data && n <= call_.order; ++n) {
             (&element<T>(call_.d_theta, segment, item_, head_))[n] = d_theta_[n];
@@ -143,6 +145,7 @@ private:
         sweep_matrix<Wide<T>>(count_, width_, [&](auto v, Index i, Index c) {
             using V = decltype(v);
             const V softmax = powers.template get<V>(i, c) * broadcast<V>(per_row_, i);
+            s.template prefetch<V>(i + kChunk, c);
             const V gain = filter(Sigmoid<V>(s.template get<V>(i, c)).value);
             to.set(i, c, softmax * per_total.template get<V>(i, c) * gain);
         });
@@ -158,6 +161,9 @@ private:
 
         sweep_matrix<Two<Vec<T>>>(count_, width_, [&](auto v, Index i, Index c) {
             using V = decltype(v);
+            s.template prefetch<V>(i + kChunk, c);
+            d_s.template prefetch<V>(i + kChunk, c);
+            d_q.template prefetch<V>(i + kChunk, c);
             const Sigmoid<V> x(s.template get<V>(i, c));
             const V softmax = powers.template get<V>(i, c) * broadcast<V>(per_row_, i);
             const V per_total = per_totals.template get<V>(i, c);

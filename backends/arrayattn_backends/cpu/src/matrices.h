@@ -42,9 +42,20 @@ struct Matrix {
     ARRAYATTN_INLINE void set(Index row, Index column, V x) const {
         scatter(row, x, [&](Index i, Vec<T> one) { store((*this)[i] + column, one); });
     }
+    // Asks for the memory that `get` would read. It need not exist.
+    template <class V>
+    ARRAYATTN_INLINE void prefetch(Index row, Index column) const {
+        ARRAYATTN_UNROLL
+        for (int i = 0; i < V::kCount; ++i) __builtin_prefetch((*this)[row + i] + column);
+    }
     // Only for a matrix with no gaps between its rows.
     void clear(Index rows) const { std::memset(data, 0, rows * stride * sizeof(T)); }
 };
+
+template <class T>
+ARRAYATTN_INLINE Matrix<T> as_matrix(Vec<T>* rows) {
+    return {reinterpret_cast<T*>(rows), kLanes<T>};
+}
 
 template <class T>
 Matrix<T> take_matrix(Scratch& scratch, Index rows, Index columns) {
@@ -145,6 +156,19 @@ ARRAYATTN_INLINE Factor<T> transposed(Matrix<T> x) {
 
 enum class Into { kSet, kAdd, kRescale };
 
+// Memory that will be wanted soon. A product asks for it bit by bit, while it has none to wait for.
+struct Ahead {
+    const char* next;
+    Index bytes;
+};
+
+// Rows with gaps between them are left to the processor's own guesses.
+template <class T>
+ARRAYATTN_INLINE Ahead ahead(Matrix<T> x, Index rows, Index width) {
+    return {reinterpret_cast<const char*>(x.data),
+            x.stride == width ? rows * width * Index(sizeof(T)) : 0};
+}
+
 template <class T>
 struct Product {
     Matrix<T> c;
@@ -153,12 +177,13 @@ struct Product {
     Index rows, depth;
     Into into;
     const T* rescale;
+    Ahead ahead[2];  // with the bytes for each step of a tile
 };
 
 // Rows by Vectors of the product, summed in registers. The sum starts from zero and meets the old
 // value last, which keeps rounding small over a long sequence.
-template <int Rows, int Vectors, class T>
-ARRAYATTN_INLINE void multiply_tile(const Product<T>& p, Index row, Index column) {
+template <int Rows, int Vectors, bool Prefetch = false, class T>
+ARRAYATTN_INLINE void multiply_tile(Product<T>& p, Index row, Index column) {
     Vec<T> sum[Rows][Vectors];
     ARRAYATTN_UNROLL
     for (int r = 0; r < Rows; ++r) {
@@ -167,8 +192,13 @@ ARRAYATTN_INLINE void multiply_tile(const Product<T>& p, Index row, Index column
     }
     const Index a_stride = p.a.stride, a_step = p.a.step, b_stride = p.b.stride;
     const T *a = p.a.data + row * a_stride, *b = p.b.data + column;
+    Ahead first = p.ahead[0], second = p.ahead[1];
     Index remaining = p.depth;
     do {
+        if constexpr (Prefetch) {
+            __builtin_prefetch(first.next += first.bytes);
+            __builtin_prefetch(second.next += second.bytes);
+        }
         Vec<T> right[Vectors];
         ARRAYATTN_UNROLL
         for (int v = 0; v < Vectors; ++v) right[v] = load(b + v * kLanes<T>);
@@ -181,6 +211,7 @@ ARRAYATTN_INLINE void multiply_tile(const Product<T>& p, Index row, Index column
         a += a_step;
         b += b_stride;
     } while (--remaining);
+    if constexpr (Prefetch) p.ahead[0] = first, p.ahead[1] = second;
 
     const Matrix<T> c = p.c.from(row, column);
     if (p.into != Into::kSet) {
@@ -201,10 +232,16 @@ ARRAYATTN_INLINE void multiply_tile(const Product<T>& p, Index row, Index column
     }
 }
 
+constexpr int tile_rows(int vectors) { return vectors * 8 <= kRegisters * 3 / 4 ? 8 : 6; }
+
 template <int Vectors, class T>
-ARRAYATTN_LOOP void multiply_panel(const Product<T>& p, Index column) {
-    constexpr int kRows = Vectors * 8 <= kRegisters * 3 / 4 ? 8 : 6;
+ARRAYATTN_LOOP void multiply_panel(Product<T>& p, Index column) {
+    constexpr int kRows = tile_rows(Vectors);
     Index row = 0;
+    if (p.ahead[0].bytes || p.ahead[1].bytes) {
+        for (; row + kRows <= p.rows; row += kRows)
+            multiply_tile<kRows, Vectors, true>(p, row, column);
+    }
     for (; row + kRows <= p.rows; row += kRows) multiply_tile<kRows, Vectors>(p, row, column);
     for (; row + 4 <= p.rows; row += 4) multiply_tile<4, Vectors>(p, row, column);
     for (; row + 2 <= p.rows; row += 2) multiply_tile<2, Vectors>(p, row, column);
@@ -215,9 +252,16 @@ ARRAYATTN_LOOP void multiply_panel(const Product<T>& p, Index column) {
 // is, or times `rescale`, which has a factor for each column. Columns are whole vectors; depth > 0.
 template <class T>
 void multiply(Matrix<T> c, Factor<T> a, Matrix<T> b, Index rows, Index depth, Index columns,
-              Into into = Into::kSet, const T* rescale = nullptr) {
+              Into into = Into::kSet, Ahead first = {}, Ahead second = {},
+              const T* rescale = nullptr) {
     constexpr int kPanel = kRegisters / 8;
-    const Product<T> p{c, a, b, rows, depth, into, rescale};
+    Product<T> p{c, a, b, rows, depth, into, rescale, {first, second}};
+    if (first.bytes || second.bytes) {
+        const Index panels = columns / kLanes<T> / kPanel, rest = columns / kLanes<T> % kPanel;
+        const Index tiles =
+            panels * (rows / tile_rows(kPanel)) + (rest ? rows / tile_rows(rest) : 0);
+        for (Ahead& stream : p.ahead) stream.bytes /= larger(tiles * depth, 1);
+    }
     Index column = 0;
     for (; column + kPanel * kLanes<T> <= columns; column += kPanel * kLanes<T>) {
         multiply_panel<kPanel>(p, column);
@@ -232,7 +276,7 @@ void multiply(Matrix<T> c, Factor<T> a, Matrix<T> b, Index rows, Index depth, In
 
 // Runs tasks [0, count) on threads that each make one Worker(shared, scratch).
 template <class Worker, class Shared>
-void run_workers(int threads, Index count, const Shared& shared) {
+void run_workers(Threads threads, Index count, const Shared& shared) {
     const Work work = [](const void* context, TaskQueue& queue) {
         Scratch scratch;
         Worker worker(*static_cast<const Shared*>(context), scratch);

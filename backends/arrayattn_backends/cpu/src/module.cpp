@@ -146,8 +146,9 @@ void pairwise(Arguments& in) {
         call.scale = 1;
         call.noise = in.input({6, H});
         call.omega = in.optional({H, D / 2}, 'd');
-        call.key_times = in.optional({B, Nk}, 'd');
-        if (call.key_times.data) call.query_times = in.input({B, Nq}, 'd');
+        call.key_times = in.optional({B, Nk, 1}, 'd');
+        call.query_times = in.optional({B, Nq, 1}, 'd');
+        in.require(!call.key_times.data == !call.query_times.data, "should come with key times");
         call.rotate_values = in.integer(), call.far_field = in.integer();
         in.require(!call.omega.data || D % 2 == 0, "rotates an odd width");
         in.require(!call.rotate_values || (call.omega.data && D == Dv), "cannot rotate the values");

@@ -59,7 +59,8 @@ public:
         if (!by_pairs_) {
             T times[kTileKeys];
             for (Index j = 0; j < keys; ++j) times[j] = time(j);
-            multiply(share_, plain(factors), rows, keys, queries, head_.width);
+            multiply(share_, plain(factors), rows, keys, queries, head_.width, Into::kSet,
+                     ahead(d_x, keys, head_.width), ahead(x, keys, head_.width));
             return add_rows<true>(share_, x, keys, [&](Index j) { return times[j]; }, d_x);
         }
         for (Index j = 0; j < keys; ++j) {

@@ -56,7 +56,7 @@ private:
             const Index lane = tile.first_lane;
             multiply(out_columns_.from(0, lane), transposed(head_.v.from(tile.begin)),
                      block_.scores.from(0, lane), call_.shape.value_width, tile.end - tile.begin,
-                     tile.end_lane - lane, Into::kRescale, block_.rescale + lane);
+                     tile.end_lane - lane, Into::kRescale, {}, {}, block_.rescale + lane);
         });
         transpose(out_columns_, head_.value_width, block_.lanes, out_);
     }

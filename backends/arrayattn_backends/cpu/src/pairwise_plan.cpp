@@ -37,8 +37,8 @@ PairwisePlan plan_pairwise(const PairwiseCall& call, Index block, const double* 
     const double total = shape.batch * std::accumulate(cost.begin(), cost.end(), 0.0);
     const double per_pair =
         (shape.width + shape.value_width + 32) * (call.cotangent.data ? 2.5 : 1);
-    const int threads = useful_threads(call.threads, total * per_pair);
-    const double share = threads == 1 ? total : total / (threads * kTasksPerThread);
+    const Threads threads = choose_threads(call.threads, total * per_pair);
+    const double share = threads.useful == 1 ? total : total / (threads.useful * kTasksPerThread);
 
     // The dearest heads go first. A head's batch items stay together, to share its rotations.
     std::vector<Index> order(shape.heads);

@@ -16,7 +16,7 @@ struct PairwisePlan {
     const PairwiseCall* call;
     PairwiseTask* tasks;
     Index count;
-    int threads;
+    Threads threads;
 };
 
 // Runs start at multiples of `block`. `reach[h]` estimates how far head h looks, in positions.

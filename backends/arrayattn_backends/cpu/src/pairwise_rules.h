@@ -78,41 +78,45 @@ struct KeyLanes {
     }
 };
 
+// A pair on its way back: what the forward pass found, and the gradients that reach it.
+template <class V>
+struct Pair {
+    V dot, misfit, softmax;
+    V d_weight, mean;  // cotangent.v, and its mean under the weights
+};
+
 // What a pair gives to the products of the backward pass.
 template <class V>
 struct Pulled {
     V weight, d_dot;
 };
 
-// A rule's `backward` takes the dot products, d_weight = cotangent.v, the mean of that under the
-// weights, and a function from logits to softmax weights. It keeps the sums over keys until
-// `flush`.
+// A rule's `backward` keeps its sums over keys until `flush`.
 template <bool Alibi>
 struct DotProductRule {
+    static constexpr bool kHasMisfit = false;
+
     template <class V, class T = typename V::Scalar>
     class On {
     public:
         explicit On(const Head<T>& head) : slope_(Alibi ? head.slope : 0), d_slope_(0) {}
 
         template <class Pairs>
-        ARRAYATTN_INLINE V logit(const Pairs& pairs, Index j, V dot) const {
-            if constexpr (Alibi) return dot - slope_ * pairs.template gap<V>(j);
-            return dot;
+        ARRAYATTN_INLINE rfa::Score<V> score(const Pairs& pairs, Index j, V dot) const {
+            return {Alibi ? dot - slope_ * pairs.template gap<V>(j) : dot, V(0), V(0)};
         }
         template <class Pairs>
         ARRAYATTN_INLINE V weight(const Pairs&, Index, V softmax) const {
             return softmax;
         }
-        template <class Softmax>
-        ARRAYATTN_INLINE Pulled<V> backward(const QueryLanes<T>& pairs, Index j, V dot, V d_weight,
-                                            V mean, Softmax softmax, Matrix<T>) {
-            const V p = softmax(logit(pairs, j, dot)), d_logit = p * (d_weight - mean);
+        ARRAYATTN_INLINE Pulled<V> backward(const QueryLanes<T>& pairs, Index j,
+                                            const Pair<V>& pair, T*) {
+            const V d_logit = pair.softmax * (pair.d_weight - pair.mean);
             if constexpr (Alibi) d_slope_ = d_slope_ - d_logit * pairs.template gap<V>(j);
-            return {p, d_logit};
+            return {pair.softmax, d_logit};
         }
         ARRAYATTN_INLINE void flush(BlockGradients<T>& to, Index) const {
-            if constexpr (Alibi)
-                to.d_parameters[kSlope] = to.d_parameters[kSlope] + fold<Sum>(d_slope_);
+            if constexpr (Alibi) to.d_parameters[kSlope] = to.d_parameters[kSlope] + d_slope_;
         }
 
     private:
@@ -124,42 +128,44 @@ template <class V, class T>
 ARRAYATTN_INLINE void add_noise_gradients(const rfa::Noise<V>& d, BlockGradients<T>& to) {
     const V rows[] = {d.mu, d.sigma2, d.eta2, d.gamma2, d.nu, d.tau};
     ARRAYATTN_UNROLL
-    for (int r = 0; r < 6; ++r) to.d_parameters[r] = to.d_parameters[r] + fold<Sum>(rows[r]);
+    for (int r = 0; r < 6; ++r) to.d_parameters[r] = to.d_parameters[r] + rows[r];
 }
 
 template <bool Student, bool Table>
 struct RobustRule {
+    static constexpr bool kHasMisfit = true;
+
     template <class V, class T = typename V::Scalar>
     class On {
     public:
         explicit On(const Head<T>& head) : head_(head.template rule<Student, V>()) {}
 
         template <class Pairs>
-        ARRAYATTN_INLINE V logit(const Pairs& pairs, Index j, V dot) const {
+        ARRAYATTN_INLINE rfa::Score<V> score(const Pairs& pairs, Index j, V dot) const {
             rfa::LagSlopes<V> unused;
-            return score(pairs, j, lag(pairs, j, unused), dot).logit;
+            return score(pairs, j, lag(pairs, j, unused), dot);
         }
         template <class Pairs>
         ARRAYATTN_INLINE V weight(const Pairs& pairs, Index j, V softmax) const {
             rfa::LagSlopes<V> unused;
             return softmax * lag(pairs, j, unused).decay;
         }
-        template <class Softmax>
-        ARRAYATTN_INLINE Pulled<V> backward(const QueryLanes<T>& pairs, Index j, V dot, V d_weight,
-                                            V mean, Softmax softmax, Matrix<T> d_key_norm2) {
+        ARRAYATTN_INLINE Pulled<V> backward(const QueryLanes<T>& pairs, Index j,
+                                            const Pair<V>& pair, T* d_key_norm2) {
             rfa::LagSlopes<V> slopes;
             const rfa::Lag<V> terms = lag(pairs, j, slopes);
-            const rfa::Score<V> s = score(pairs, j, terms, dot);
-            const V p = softmax(s.logit);
+            rfa::Score<V> s = score(pairs, j, terms, pair.dot);
+            s.misfit = pair.misfit;  // so that the logarithm is not taken again
+            const V d_decay = pair.softmax * pair.d_weight;
             const rfa::PairGradient<V> d = rfa::score_backward<Student>(
-                head_, terms, slopes, s, dot, pairs.template key_norm2<V>(j),
-                p * (terms.decay * d_weight - mean), p * d_weight, d_noise_);
+                head_, terms, slopes, s, pair.dot, pairs.template key_norm2<V>(j),
+                pair.softmax * (terms.decay * pair.d_weight - pair.mean), d_decay, d_noise_);
             d_query_norm2_ = d_query_norm2_ + d.query_norm2;
-            d_key_norm2.set(j, 0, d_key_norm2.template get<V>(j) + d.key_norm2);
-            return {p * terms.decay, d.dot};
+            add_to(d_key_norm2, d.key_norm2);
+            return {pair.softmax * terms.decay, d.dot};
         }
         ARRAYATTN_INLINE void flush(BlockGradients<T>& to, Index lane) const {
-            add_to(to.d_norm2 + lane, fold<Sum>(d_query_norm2_));
+            add_to(to.d_norm2 + lane, d_query_norm2_);
             add_noise_gradients(d_noise_, to);
         }
 

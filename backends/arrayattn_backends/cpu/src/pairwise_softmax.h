@@ -6,35 +6,44 @@
 namespace arrayattn {
 namespace {
 
+// The logits of a tile for one vector of queries: calls use(row, score), a few rows at a time.
+// Both passes get theirs here, bit for bit. If a logit is large, the least difference would change
+// its weight.
+template <class Rule, class T, class Use>
+ARRAYATTN_INLINE void score_tile(const Head<T>& head, const Block<T>& block, Tile tile, Index lane,
+                                 Use use) {
+    const QueryLanes<T> pairs(head, block, lane);
+    const Matrix<T> dots{block.scores.data + lane, kBlock<T>};
+    const bool ragged = block.is_ragged(tile, lane);
+    sweep<Wide<T>>(0, tile.end - tile.begin, [&](auto v, Index i) {
+        using V = decltype(v);
+        const typename Rule::template On<V> rule(head);
+        rfa::Score<V> score = rule.score(pairs, tile.begin + i, dots.template get<V>(i));
+        if (ragged) score.logit = pairs.hide(score.logit, tile.begin + i);
+        use(i, score);
+    });
+}
+
 // One step of the streaming softmax, for the vector of queries at `lane`. The tile's dot products
 // become weights, and `rescale` says what the output so far is worth under the new peak.
 template <class Rule, class T>
 ARRAYATTN_LOOP void weigh_tile(const Head<T>& head, Block<T>& block, Tile tile, Index lane) {
     const QueryLanes<T> pairs(head, block, lane);
     const Matrix<T> scores{block.scores.data + lane, kBlock<T>};
-    const bool ragged = block.is_ragged(tile, lane);
-    const typename Rule::template On<Wide<T>> wide(head);
-    const typename Rule::template On<Vec<T>> single(head);
-    const auto rule = [&](auto v) -> const auto& {
-        if constexpr (decltype(v)::kCount == 1)
-            return single;
-        else
-            return wide;
-    };
-
+    Vec<T> logit_rows[kTileKeys];
+    const Matrix<T> logits = as_matrix(logit_rows);
     const Vec<T> old_peak = load(block.peak + lane);
     Vec<T> peak = old_peak, total(0);
-    sweep<Wide<T>>(0, tile.end - tile.begin, [&](auto v, Index i) {
-        auto logit = rule(v).logit(pairs, tile.begin + i, scores.template get<decltype(v)>(i));
-        if (ragged) logit = pairs.hide(logit, tile.begin + i);
-        scores.set(i, 0, logit);
-        peak = larger(fold<Maximum>(logit), peak);
+    score_tile<Rule>(head, block, tile, lane, [&](Index i, auto score) {
+        logits.set(i, 0, score.logit);
+        peak = larger(fold<Maximum>(score.logit), peak);
     });
     sweep<Wide<T>>(0, tile.end - tile.begin, [&](auto v, Index i) {
         using V = decltype(v);
-        const V softmax = exp_of(scores.template get<V>(i) - V(peak));
+        const V softmax = exp_of(logits.template get<V>(i) - V(peak));
         total = total + fold<Sum>(softmax);
-        scores.set(i, 0, rule(v).weight(pairs, tile.begin + i, softmax));
+        scores.set(i, 0,
+                   typename Rule::template On<V>(head).weight(pairs, tile.begin + i, softmax));
     });
     const Vec<T> rescale = exp_of(old_peak - peak);
     store(block.peak + lane, peak);
@@ -55,7 +64,7 @@ ARRAYATTN_LOOP void weigh_row(const Head<T>& head, Block<T>& block, Index query,
     V peak = old_peak, total(0);
     for (Index i = 0; i < count; i += kLanes<T>) {
         const V logit = select(lane_numbers<T>() < V(count - i),
-                               rule.logit(pairs, begin + i, load(scores + i)), V(-kInfinity));
+                               rule.score(pairs, begin + i, load(scores + i)).logit, V(-kInfinity));
         store(scores + i, logit);
         peak = larger(logit, peak);
     }
@@ -70,47 +79,42 @@ ARRAYATTN_LOOP void weigh_row(const Head<T>& head, Block<T>& block, Index query,
     block.total[query] = block.total[query] * block.rescale[query] + reduce<Sum>(total);
 }
 
-// The weight of a logit, before division by the total. The logit is rounded as it was going
-// forward: if it is large, the least difference would change its weight.
+// The weight of a logit, before division by the total.
 template <class V, class T>
 ARRAYATTN_INLINE V weight_under(Vec<T> peak, V logit) {
-    return exp_of(smaller(V(0), rounded(logit) - V(peak)));
+    return exp_of(smaller(V(0), logit - V(peak)));
 }
 
-template <class Rule, class V, class T>
-ARRAYATTN_INLINE Index pull_keys(const Head<T>& head, const Block<T>& block,
-                                 BlockGradients<T>& gradients, Tile tile, Index lane, Index i) {
+// Turns a tile's dot products into weights, and the gradients of its weights into those of the dot
+// products, for the vector of queries at `lane`. Three short loops run faster than one long one.
+template <class Rule, class T>
+ARRAYATTN_LOOP void pull_tile(const Head<T>& head, const Block<T>& block,
+                              BlockGradients<T>& gradients, Tile tile, Index lane) {
     const Index count = tile.end - tile.begin;
-    if (i + V::kCount > count) return i;
+    Vec<T> softmax_rows[kTileKeys], misfit_rows[kTileKeys];
+    const Matrix<T> softmax = as_matrix(softmax_rows), misfits = as_matrix(misfit_rows);
+    score_tile<Rule>(head, block, tile, lane, [&](Index i, auto score) {
+        softmax.set(i, 0, score.logit);
+        if (Rule::kHasMisfit) misfits.set(i, 0, score.misfit);
+    });
+    const Vec<T> peak = load(block.peak + lane), mean = load(gradients.mean + lane);
+    sweep<Wide<T>>(0, count, [&](auto v, Index i) {
+        softmax.set(i, 0, weight_under(peak, softmax.template get<decltype(v)>(i)));
+    });
+
     const QueryLanes<T> pairs(head, block, lane);
     const Matrix<T> scores{block.scores.data + lane, kBlock<T>};
     const Matrix<T> d_scores{gradients.d_scores.data + lane, kBlock<T>};
     const Matrix<T> d_key_norm2{gradients.d_key_norm2.data, kLanes<T>};
-    const bool ragged = block.is_ragged(tile, lane);
-    const Vec<T> peak = load(block.peak + lane), mean = load(gradients.mean + lane);
-    typename Rule::template On<V> rule(head);
-    for (; i + V::kCount <= count; i += V::kCount) {
-        const Index j = tile.begin + i;
-        const auto softmax = [&](V logit) {
-            return weight_under(peak, ragged ? pairs.hide(logit, j) : logit);
-        };
-        const Pulled<V> pulled =
-            rule.backward(pairs, j, scores.template get<V>(i), d_scores.template get<V>(i), V(mean),
-                          softmax, d_key_norm2);
-        scores.set(i, 0, pulled.weight);
-        d_scores.set(i, 0, pulled.d_dot);
+    typename Rule::template On<Vec<T>> rule(head);
+    for (Index i = 0, j = tile.begin; i < count; ++i, ++j) {
+        const Vec<T> misfit = Rule::kHasMisfit ? misfit_rows[i] : Vec<T>(0);
+        const Pair<Vec<T>> pair{load(scores[i]), misfit, softmax_rows[i], load(d_scores[i]), mean};
+        const Pulled<Vec<T>> pulled = rule.backward(pairs, j, pair, d_key_norm2[j]);
+        store(scores[i], pulled.weight);
+        store(d_scores[i], pulled.d_dot);
     }
     rule.flush(gradients, lane);
-    return i;
-}
-
-// Turns a tile's dot products into weights, and the gradients of its weights into those of the dot
-// products, for the vector of queries at `lane`.
-template <class Rule, class T>
-ARRAYATTN_LOOP void pull_tile(const Head<T>& head, const Block<T>& block,
-                              BlockGradients<T>& gradients, Tile tile, Index lane) {
-    const Index done = pull_keys<Rule, Two<Vec<T>>>(head, block, gradients, tile, lane, 0);
-    pull_keys<Rule, Vec<T>>(head, block, gradients, tile, lane, done);
 }
 
 // The one logit that all the far keys of each query share.
@@ -147,8 +151,8 @@ ARRAYATTN_LOOP void pull_far_keys(const Head<T>& head, const Block<T>& block,
     rfa::Noise<V> d_noise{V(0), V(0), V(0), V(0), V(0), V(0)};
     for (Index lane = 0; lane < block.lanes; lane += kLanes<T>) {
         const FarScore<Student, T> far(head, load(block.norm2 + lane));
-        const V weight =
-            load(block.far_count + lane) * weight_under(load(block.peak + lane), far.score.logit);
+        const V weight = load(block.far_count + lane) *
+                         weight_under(load(block.peak + lane), rounded(far.score.logit));
         const rfa::PairGradient<V> d =
             rfa::score_backward<Student>(far.rule, far.terms, far.slopes, far.score, V(0), V(0),
                                          -(weight * load(gradients.mean + lane)), V(0), d_noise);

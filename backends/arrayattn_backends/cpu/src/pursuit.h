@@ -77,7 +77,7 @@ template <class T>
 void pursuit(const PursuitCall& call) {
     const Shape& shape = call.shape;
     const Index heads = shape.batch * shape.heads;
-    const int threads = useful_threads(call.threads, 32.0 * heads * shape.keys * shape.width);
+    const Threads threads = choose_threads(call.threads, 32.0 * heads * shape.keys * shape.width);
     run_workers<PursuitStep<T>>(threads, heads, call);
 }
 

@@ -88,24 +88,41 @@ private:
     double* turns_per_time_ = nullptr;
 };
 
+template <bool Back, class T, class Get, class Set>
+ARRAYATTN_INLINE void move_row(Index width, const T* phase, T scale, Get get, Set set) {
+    if (phase) {
+        for (Index c = 0; c < width; c += kLanes<T>)
+            set(c, rotate<Back>(get(c) * Vec<T>(scale), load(phase + c)));
+    } else {
+        for (Index c = 0; c < width; c += kLanes<T>) set(c, get(c) * Vec<T>(scale));
+    }
+}
+
 // A row of a caller's array, times `scale`, rotated if there is a phase.
 template <class T>
 ARRAYATTN_INLINE void read_row(Strided<T> from, Index row, const T* phase, T scale, T* to) {
-    for (Index c = 0; c < from.width; c += kLanes<T>) {
-        const Vec<T> x = from.get(row, c) * Vec<T>(scale);
-        store(to + c, phase ? rotate<false>(x, load(phase + c)) : x);
+    const T* const start = from.as_matrix()[row];
+    const auto set = [=](Index c, Vec<T> x) { store(to + c, x); };
+    if (from.is_matrix()) {
+        return move_row<false>(
+            from.width, phase, scale, [=](Index c) { return load(start + c); }, set);
     }
+    move_row<false>(from.width, phase, scale, [=](Index c) { return from.get(row, c); }, set);
 }
 
 // The way back, into a row of a result.
 template <class T>
 ARRAYATTN_INLINE void write_row(const T* from, const T* phase, T scale, Strided<T> to, Index row,
                                 Into into) {
-    for (Index c = 0; c < to.width; c += kLanes<T>) {
-        Vec<T> x = load(from + c) * Vec<T>(scale);
-        if (phase) x = rotate<true>(x, load(phase + c));
-        to.set(row, c, into == Into::kAdd ? to.get(row, c) + x : x);
+    T* const start = to.as_matrix()[row];
+    const auto get = [=](Index c) { return load(from + c); };
+    if (to.is_matrix() && into == Into::kSet) {
+        return move_row<true>(to.width, phase, scale, get,
+                              [=](Index c, Vec<T> x) { store(start + c, x); });
     }
+    move_row<true>(to.width, phase, scale, get, [=](Index c, Vec<T> x) {
+        to.set(row, c, into == Into::kAdd ? to.get(row, c) + x : x);
+    });
 }
 
 }  // namespace

@@ -25,6 +25,7 @@ struct TaskQueue {
     Index count;
     Work work;
     const void* context;
+    std::atomic<int> seats;  // for workers
     std::atomic<Index> next{0};
     std::atomic<bool> out_of_memory{false};
 };
@@ -80,6 +81,7 @@ struct FlushDenormals {};
 
 void work_on(void* pointer) {
     TaskQueue& queue = *static_cast<TaskQueue*>(pointer);
+    if (queue.seats-- <= 0) return;
     [[maybe_unused]] FlushDenormals mode;
     try {
         queue.work(queue.context, queue);
@@ -217,22 +219,23 @@ void wait_until_finished(const int& flag) {
     while (!__atomic_load_n(&flag, __ATOMIC_ACQUIRE)) std::this_thread::yield();
 }
 
-void run_tasks(int threads, Index tasks, Work work, const void* context) {
-    TaskQueue queue{tasks, work, context};
-    threads = static_cast<int>(std::min<Index>(threads, tasks));
-    if (threads <= 1) {
-        work_on(&queue);
-    } else if (OpenMpParallel parallel = loaded_openmp()) {
-        parallel(work_on, &queue, threads, 0);
-    } else {
-        pool->run(threads, queue);
-    }
-    if (queue.out_of_memory) throw std::bad_alloc();
+Threads choose_threads(int offered, double operations) {
+    const double useful = std::min<double>(offered, operations / kOperationsPerThread);
+    return {offered, std::max(1, static_cast<int>(useful))};
 }
 
-int useful_threads(int offered, double operations) {
-    return static_cast<int>(
-        std::max(1.0, std::min(1.0 * offered, operations / kOperationsPerThread)));
+void run_tasks(Threads threads, Index tasks, Work work, const void* context) {
+    const int workers = static_cast<int>(std::min<Index>(threads.useful, tasks));
+    TaskQueue queue{tasks, work, context, {workers}};
+    if (workers <= 1) {
+        work_on(&queue);
+    } else if (OpenMpParallel parallel = loaded_openmp()) {
+        // GCC's runtime would end the threads that a smaller team leaves out, and start them again.
+        parallel(work_on, &queue, threads.offered, 0);
+    } else {
+        pool->run(workers, queue);
+    }
+    if (queue.out_of_memory) throw std::bad_alloc();
 }
 
 }  // namespace arrayattn

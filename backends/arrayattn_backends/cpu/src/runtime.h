@@ -26,12 +26,16 @@ bool claim(TaskQueue&, Index& task);
 void mark_finished(int& flag);
 void wait_until_finished(const int& flag);
 
-// Calls `work` on at most `threads` threads, the caller's among them, with denormals flushed.
-// `work` takes all its scratch before it claims a task.
-using Work = void (*)(const void* context, TaskQueue&);
-void run_tasks(int threads, Index tasks, Work work, const void* context);
+struct Threads {
+    int offered, useful;
+};
 
 // How many of the offered threads are worth waking for about this many multiply-adds.
-int useful_threads(int offered, double operations);
+Threads choose_threads(int offered, double operations);
+
+// Calls `work` on at most the useful threads, the caller's among them, with denormals flushed.
+// `work` takes all its scratch before it claims a task.
+using Work = void (*)(const void* context, TaskQueue&);
+void run_tasks(Threads, Index tasks, Work work, const void* context);
 
 }  // namespace arrayattn

@@ -198,7 +198,6 @@ ARRAYATTN_INLINE Vec<T> rounded(Vec<T> x) {
 #endif
     return x;
 }
-ARRAYATTN_LIFT(rounded)
 
 template <class T>
 ARRAYATTN_INLINE Vec<T> load(const T* from) {
