@@ -58,7 +58,7 @@ class _Labelled:
 
     def take(self, indices: Array) -> Self:
         part = copy.copy(self)
-        part.labels = self.labels and [self.labels[i] for i in indices]  # type: ignore[assignment]
+        part.labels = self.labels and [self.labels[i] for i in indices]
         return part
 
     def required_labels(self) -> Labels:

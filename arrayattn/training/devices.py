@@ -37,8 +37,8 @@ def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
         return dtype
     if device.type == "cpu":
         return torch.float32
-    native_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
-    return torch.bfloat16 if native_bfloat16 else torch.float16
+    before_ampere = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 8
+    return torch.float16 if before_ampere else torch.bfloat16
 
 
 @dataclass(frozen=True)

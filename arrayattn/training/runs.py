@@ -35,6 +35,9 @@ class Dataset(NamedTuple):
     def read(cls, task: type[AnyModel], train: Any, test: Any, settings: Settings) -> "Dataset":
         if train is None and test is not None:
             raise InputError("there is test data but no training data")
+        unused = [name for name in settings.for_reading if getattr(settings, name)]
+        if unused and not (_path(train) or _path(test)):
+            raise InputError(f"{', '.join(unused)}: for reading a file, and there is none")
         first, *others = task._read(train, settings)
         if test is None:
             return cls(first, others[0] if others else None, _path(train), _path(train))

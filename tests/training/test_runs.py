@@ -133,6 +133,11 @@ def test_a_run_is_never_overwritten(finished):
     assert contents(folder) == before
 
 
+def test_options_for_files_need_a_file():
+    with pytest.raises(InputError, match="decimal: for reading a file"):
+        train("forecast", decimal="comma")
+
+
 def test_someone_elses_files_are_never_overwritten(tmp_path):
     (tmp_path / "metrics.json").write_text("mine")
     with pytest.raises(InputError, match=r"metrics\.json of something else"):

@@ -15,6 +15,7 @@ from arrayattn.training.errors import InputError
 
 GIB = 2**30
 MAX_PARSED_BYTES = 2 * GIB  # .ts, CSV and TSV files
+MAX_OBSERVATION_BYTES = GIB // 2  # a table of numbers takes ten times its size to parse
 MAX_ARRAY_BYTES = 8 * GIB  # .npz archives and image folders, once unpacked
 MAX_CORPUS_BYTES = 64 * GIB
 

@@ -17,6 +17,7 @@ from arrayattn.training.readers.cells import (
     parse_numbers,
     parse_times,
 )
+from arrayattn.training.readers.files import MAX_OBSERVATION_BYTES, check_file
 from arrayattn.training.readers.tables import Table, read_table
 
 _TIME_NAMES = ("t", "time", "times", "date", "datetime", "date_time", "date time", "timestamp")
@@ -30,6 +31,7 @@ def read_observations(
     time_format: str | None = None,
     decimal: str | None = None,
 ) -> Observations:
+    check_file(path, MAX_OBSERVATION_BYTES)
     table = read_table(path)
     _skip_details(table, [time_column.casefold()] if time_column else _TIME_NAMES)
     first = table.rows[0].cells

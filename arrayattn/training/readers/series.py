@@ -55,7 +55,7 @@ def _from_arrays(arrays: dict[str, Array], channels_first: bool, name: str) -> S
         if not whole or lengths.min() < 1 or lengths.max() > x.shape[1]:
             raise InputError(f"{name}: lengths must be {len(x)} integers from 1 to {x.shape[1]}")
     else:  # steps at the end with no value at all are padding
-        lengths = x.shape[1] - np.isnan(x).all(axis=2)[:, ::-1].argmin(axis=1)
+        lengths = x.shape[1] - np.argmin(np.isnan(x[:, ::-1]).all(axis=2), axis=1)
     if times is not None and times.shape not in (x.shape[:2], x.shape[1:2]):
         raise InputError(f"{name}: times must have shape {x.shape[:2]}, got {times.shape}")
 

@@ -120,7 +120,9 @@ class ImageModel(Model[ImageSettings, ImagePreparation, Images]):
     ) -> list[Images]:
         if source is None:
             return [digit_images()]
-        channels = like and (like.pixels.shape if isinstance(like, Images) else like.shape)[-1]
+        channels = None
+        if like is not None:
+            channels = (like.pixels.shape if isinstance(like, Images) else like.shape)[-1]
         read = partial(read_images, size=settings.image_size, channels=channels)
         return read_cases(source, Images, read)
 

@@ -68,7 +68,7 @@ class SeriesModel(Model[SeriesSettings, SeriesPreparation, Series]):
     preparation_type = SeriesPreparation
 
     def predict(self, data: Any, **options: Any) -> Prediction:
-        """The class of each case of a file, a `Series`, or a list of cases."""
+        """The class of each case of a file, a list of cases, or `(cases, None, times)`."""
         series = self._take_to_predict(data, options)
         with self._inference():
             probabilities = self._probabilities(series, np.arange(len(series)))
