@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 Work = Callable[[], Any]
 
-# asv's own --quick does not reach the loops inside a track_ benchmark.
+# asv's own --quick neither trims a grid nor reaches the loops inside a track_ benchmark.
 QUICK = os.environ.get("ARRAYATTN_BENCH_QUICK") == "1"
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import arrayattn as aa
 
 from ._libraries import LIBRARIES, Array
+from ._measure import QUICK
 from ._workloads import MECHANISMS, Workload, assert_close
 
 
@@ -33,7 +34,7 @@ _decoder = functools.cache(Decoder)  # asv repeats `setup` before each sample
 
 
 class Decoding:
-    params = (MECHANISMS, list(LIBRARIES), [256, 4096])
+    params = (MECHANISMS, list(LIBRARIES), [256] if QUICK else [256, 4096])
     param_names = ("mechanism", "library", "length")
     # Few steps a sample, since each one lengthens the state.
     number, rounds, repeat, warmup_time = 16, 1, 7, 0.0

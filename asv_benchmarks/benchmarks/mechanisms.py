@@ -4,9 +4,11 @@ import functools
 from typing import Any
 
 from ._libraries import LIBRARIES
+from ._measure import QUICK
 from ._workloads import MECHANISMS, PASSES, Workload
 
-GRID = (MECHANISMS, list(LIBRARIES), ["portable", "fused"], [256, 1024, 4096], PASSES)
+LENGTHS = [256] if QUICK else [256, 1024, 4096]
+GRID = (MECHANISMS, list(LIBRARIES), ["portable", "fused"], LENGTHS, PASSES)
 NAMES = ("mechanism", "library", "impl", "length", "passes")
 
 
