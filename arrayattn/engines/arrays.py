@@ -33,7 +33,13 @@ def nonzero(xp: Any, total: Array) -> Array:
 
 
 def sigmoid(xp: Any, x: Array) -> Array:
-    return 0.5 + 0.5 * xp.tanh(0.5 * x)
+    # The standard has no sigmoid or softmax, but a library's own takes one pass.
+    return xp.sigmoid(x) if hasattr(xp, "sigmoid") else 0.5 + 0.5 * xp.tanh(0.5 * x)
+
+
+def feature_softmax(xp: Any, x: Array) -> Array:
+    """Softmax over the last axis of finite numbers."""
+    return xp.softmax(x, -1) if hasattr(xp, "softmax") else softmax(xp, x, -1)
 
 
 def softmax(xp: Any, x: Array, axis: int) -> Array:
