@@ -6,6 +6,7 @@ from pathlib import Path
 
 from arrayattn._terminal import printable
 from arrayattn.cli import agreement
+from arrayattn.training import InputError
 from arrayattn.training.folders import write_atomically
 from arrayattn.training.plots import length_plot
 from arrayattn.training.reports import print_table
@@ -30,6 +31,8 @@ def run(file: str | None, steps: int, plot: Path) -> int:
     # GPUs would otherwise round float32 products to TF32, and JAX would take all their memory.
     os.environ.setdefault("MLX_ENABLE_TF32", "0")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if plot.suffix.lower() != ".png":
+        raise InputError(f"--plot must name a .png file, not {plot}")
     runs = _prepare(file, steps)  # first, so that a bad file is refused at once
     plot.parent.mkdir(parents=True, exist_ok=True)
     agreed = _show_agreement()

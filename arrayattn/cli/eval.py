@@ -3,20 +3,16 @@
 import argparse
 from typing import Any
 
-from arrayattn.cli.flags import add_changes
-from arrayattn.cli.trained import add_data, add_run, chosen_data, emit, open_run
+from arrayattn.cli.trained import add_run_and_data, emit, open_run_and_data
 from arrayattn.training.folders import as_json
-from arrayattn.training.runs import own_test_data
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_run(parser)
-    add_data(parser)
-    add_changes(parser, evaluation=True)
+    add_run_and_data(parser, evaluation=True)
     parser.set_defaults(run=run)
 
 
-def run(folder: str, path: str | None, data: str | None, out: str | None, **options: Any) -> None:
-    model, source = open_run(folder, options, out=out), chosen_data(path, data)
-    metrics = model.evaluate(source or own_test_data(folder, model), **options)
+def run(out: str | None, **options: Any) -> None:
+    model, source = open_run_and_data(options, out)
+    metrics = model.evaluate(source, **options)
     emit(as_json(metrics), out)

@@ -18,9 +18,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run)
 
 
-def run(folder: str, prompt: str, **options: Any) -> None:
-    model = open_run(folder, options)
+def run(prompt: str, **options: Any) -> None:
+    model = open_run(options)
     if model.task != "text":
-        raise InputError(f"{folder} holds a {model.task} model; only text models generate")
+        raise InputError(f"this is a {model.task} model; only text models generate")
     text = prompt + model.generate(prompt or "\n", **options)
     print(re.sub(r"[^\n\t]+", lambda stretch: printable(stretch[0]), text))

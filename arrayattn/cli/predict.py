@@ -5,22 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from arrayattn.cli.flags import add_changes
-from arrayattn.cli.trained import add_data, add_run, chosen_data, emit, open_run
+from arrayattn.cli.trained import add_run_and_data, emit, open_run_and_data
 from arrayattn.training.reports import as_csv
-from arrayattn.training.runs import own_test_data
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_run(parser)
-    add_data(parser)
-    add_changes(parser, evaluation=False)
+    add_run_and_data(parser, evaluation=False)
     parser.set_defaults(run=run)
 
 
-def run(folder: str, path: str | None, data: str | None, out: str | None, **options: Any) -> None:
-    model, source = open_run(folder, options, out=out), chosen_data(path, data)
-    cases = model._take_to_predict(source or own_test_data(folder, model), options)
+def run(out: str | None, **options: Any) -> None:
+    model, source = open_run_and_data(options, out)
+    cases = model._take_to_predict(source, options)
     if model.task == "text":
         # A window of the training length, which every mechanism handles well.
         tokens = model.vocabulary.encode(cases.content)[-model.settings.length :]

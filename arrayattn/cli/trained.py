@@ -6,9 +6,10 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from arrayattn.cli.flags import add_fields
+from arrayattn.cli.flags import add_changes, add_fields
 from arrayattn.training import InputError, load
 from arrayattn.training.folders import write_atomically
+from arrayattn.training.runs import own_test_data
 from arrayattn.training.settings import Runtime
 
 _RUNTIME = ("device", "impl")
@@ -20,26 +21,32 @@ def add_run(parser: argparse.ArgumentParser) -> None:
     add_fields(parser, "running", Runtime, _RUNTIME)
 
 
-def add_data(parser: argparse.ArgumentParser) -> None:
+def add_run_and_data(parser: argparse.ArgumentParser, *, evaluation: bool) -> None:
+    add_run(parser)
     parser.add_argument("path", nargs="?", metavar="PATH", help="if not the run's own test data")
     parser.add_argument("--data", "--test", metavar="PATH", help="the same")
     parser.add_argument("--out", metavar="FILE", help="a new file, in place of standard output")
+    add_changes(parser, evaluation=evaluation)
 
 
-def chosen_data(path: str | None, data: str | None) -> str | None:
-    if path and data:
-        raise InputError(f"give one path, not both {path} and {data}")
-    return path or data
-
-
-def open_run(folder: str, options: dict[str, Any], *, out: str | None = None) -> Any:
-    """Takes the options that loading needs out of `options`."""
-    if out and Path(out).exists():
-        raise InputError(f"{out} already exists; --out needs a new file")
+def open_run(options: dict[str, Any]) -> Any:
+    """The model. This takes `add_run`'s options out of `options`."""
+    folder = options.pop("folder")
     model = load(folder, **{name: options.pop(name) for name in _RUNTIME if name in options})
     if not model.metrics:
         warnings.warn(f"{folder} is unfinished, so this is its last checkpoint", stacklevel=1)
     return model
+
+
+def open_run_and_data(options: dict[str, Any], out: str | None) -> tuple[Any, Any]:
+    """Likewise, with the path or the data to use it on."""
+    folder, path, data = options["folder"], options.pop("path"), options.pop("data")
+    if path and data:
+        raise InputError(f"give one path, not both {path} and {data}")
+    if out and Path(out).exists():
+        raise InputError(f"{out} already exists; --out needs a new file")
+    model = open_run(options)
+    return model, path or data or own_test_data(folder, model)
 
 
 def emit(text: str, out: str | None) -> None:

@@ -22,6 +22,7 @@ from arrayattn.training.devices import World, pick_dtype
 from arrayattn.training.errors import InputError, TrainingError
 from arrayattn.training.model import Batch, Examples, Model, in_groups
 from arrayattn.training.optimiser import clip_gradients, learning_rate, make_optimiser
+from arrayattn.training.settings import MAX_STEPS
 
 _VALIDATIONS = 20  # in a run
 _VALIDATION_TOKENS = 65_536
@@ -50,6 +51,8 @@ class Trainer:
         self.steps: int = settings.steps or math.ceil(
             settings.epochs * examples.size / settings.batch
         )
+        if self.steps > MAX_STEPS:
+            raise InputError(f"{settings.epochs:g} epochs pass the limit of {MAX_STEPS:,} steps")
         self.optimiser = make_optimiser(self.network, settings)
         device = self.network.device
         self.dtype = pick_dtype(settings.precision, device)

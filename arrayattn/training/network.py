@@ -14,6 +14,8 @@ from arrayattn.training.data import Array
 from arrayattn.training.errors import InputError
 from arrayattn.training.settings import Settings
 
+MAX_WEIGHTS = 2 * 10**9  # in the blocks; 32 GB with gradients and Adam's moments
+
 
 class Layout(NamedTuple):
     """What a task asks of the network."""
@@ -81,6 +83,7 @@ class Transformer(nn.Module):
         self, settings: Settings, mechanisms: Sequence[Mechanism], layout: Layout, impl: str
     ) -> None:
         super().__init__()
+        _check_size(settings, mechanisms)
         width = settings.width
         self.layout, self.mechanisms = layout, mechanisms
         self.positions = settings.positions
@@ -169,6 +172,15 @@ class Transformer(nn.Module):
             for hook in hooks:
                 hook.remove()
         return found
+
+
+def _check_size(settings: Settings, mechanisms: Sequence[Mechanism]) -> None:
+    width = settings.width
+    inner = settings.heads * settings.head_width if settings.head_width else width
+    weights = settings.layers * width * (4 * inner + 2 * settings.expansion * width)
+    weights += sum(settings.heads * (m.options.get("length") or 0) ** 2 for m in mechanisms)
+    if weights > MAX_WEIGHTS:
+        raise InputError(f"the model would have {weights:,} weights; the limit is {MAX_WEIGHTS:,}")
 
 
 def sinusoids(times: Array, width: int) -> Tensor:

@@ -38,7 +38,7 @@ def as_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
     def cell(value: object) -> Text:
         if isinstance(value, float):
-            return Text(f"{value:.4g}" if abs(value) < 1e4 else f"{value:,.0f}")
+            return Text(f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}")
         if isinstance(value, int):
             return Text(f"{value:,}")
         return Text("–" if value is None else printable(str(value)))

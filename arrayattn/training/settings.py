@@ -8,6 +8,8 @@ from arrayattn.training.errors import InputError
 
 R = TypeVar("R", bound="Record")
 
+MAX_STEPS = 10**8
+
 
 class Record(BaseModel):
     """Checked, frozen fields that go to JSON and back."""
@@ -62,7 +64,7 @@ class Settings(Record):
         description="added to the input; auto is sinusoidal unless a layer has RoPE, ALiBi or RFA",
     )
 
-    steps: int | None = Field(1000, ge=1, le=10**8, description="optimiser steps")
+    steps: int | None = Field(1000, ge=1, le=MAX_STEPS, description="optimiser steps")
     epochs: float | None = Field(None, gt=0, description="passes over the data, in place of steps")
     batch: int = Field(16, ge=1, le=2**20, description="examples a step, over all processes")
     accumulate: int = Field(1, ge=1, description="parts that a process cuts its examples into")
