@@ -3,7 +3,11 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(CURDIR)/$(VENV)/bin
-ASV := $(BIN)/asv --config asv_benchmarks/asv.conf.json
+ASV_CONFIG := --config asv_benchmarks/asv.conf.json
+# Forking spares a fresh Python for each case, but neither CUDA nor macOS survives it.
+LAUNCH ?= $(if $(or $(shell command -v nvidia-smi),$(filter Darwin,$(shell uname))),spawn,forkserver)
+ASV_RUN = $(BIN)/asv machine $(ASV_CONFIG) --yes >/dev/null && \
+	$(BIN)/asv run $(ASV_CONFIG) --python=same --launch-method $(LAUNCH) --show-stderr
 BUILD_INPUTS := pyproject.toml setup.py .ci/constraints.txt \
 	$(wildcard backends/arrayattn_backends/cpu/src/* backends/arrayattn_backends/include/*)
 
@@ -25,6 +29,17 @@ lint: $(VENV)/has-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+bench: $(VENV)/has-bench
+	$(ASV_RUN) --set-commit-hash $$(git rev-parse HEAD) $(ARGS)
+
+bench-quick: export ARRAYATTN_BENCH_QUICK := 1
+bench-quick: $(VENV)/has-test
+	$(ASV_RUN) --quick --dry-run $(ARGS)
+
+# For a machine that has CuPy and torch with CUDA already. It installs nothing.
+test-gpu:
+	$(PYTHON) -m asv_benchmarks.gpu_report $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
