@@ -29,7 +29,7 @@ class TextSettings(Settings):
         "width": 128,
         "positions": "auto",
         "batch": 12,
-        "learning_rate": 8e-3,
+        "learning_rate": 6e-3,  # between RoPE's better rate and SC-RFA's, to favour neither
         "test_share": 0.1,
     }
     paper: ClassVar[dict[str, Any]] = {
