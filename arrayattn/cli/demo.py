@@ -2,7 +2,10 @@
 
 import argparse
 import os
+from itertools import groupby
 from pathlib import Path
+
+import numpy as np
 
 from arrayattn._terminal import printable
 from arrayattn.cli import agreement
@@ -54,16 +57,15 @@ def _prepare(file: str | None, steps: int) -> dict[str, Run]:
 
 
 def _show_agreement() -> bool:
-    print(f"1. Every mechanism on every backend here: causal, float32, shape {agreement.SHAPE}.")
-    print("   Each cell has the time, the path taken, and the error against float64.\n")
+    print(f"1. Every mechanism on every backend: causal, float32, shape {agreement.SHAPE}.")
+    print("   Milliseconds and the path taken, then the worst error against float64.\n")
     results = list(agreement.measure())
-    cells: dict[str, dict[str, str]] = {}
-    for r in results:
-        cells.setdefault(r.mechanism, {})[r.backend] = (
-            f"{r.milliseconds:5.1f} ms {r.path} {r.error:.0e}"
-        )
-    header = ["", *dict.fromkeys(result.backend for result in results)]
-    print_table(header, ([mechanism, *row.values()] for mechanism, row in cells.items()))
+    rows = []
+    for mechanism, group in groupby(results, lambda result: result.mechanism):
+        found = list(group)
+        cells = [f"{result.milliseconds:5.1f} {result.path}" for result in found]
+        rows.append([mechanism, *cells, f"{np.max([result.error for result in found]):.0e}"])
+    print_table(["", *dict.fromkeys(result.backend for result in results), "error"], rows)
     wrong = [f"{r.mechanism} on {r.backend}" for r in results if not r.error <= r.tolerance]
     print(f"\nThese DISAGREE: {', '.join(wrong)}.\n" if wrong else "\nAll of them agree.\n")
     return not wrong
@@ -72,7 +74,7 @@ def _show_agreement() -> bool:
 def _train(runs: dict[str, Run], plot: Path) -> None:
     first = next(iter(runs.values()))
     data, length = first.dataset.train.name, first.model.settings.length
-    print(printable(f"2. Two byte-level language models learn {data}, {length} bytes at a time."))
+    print(printable(f"2. Two language models learn {data}, {length} bytes at a time."))
     for name, run in runs.items():
         path = "/".join(dict.fromkeys(run.paths))
         kind = "no kernel applies; see `arrayattn info`" if "portable" in path else "fused"
