@@ -17,8 +17,10 @@ _CPU_KERNEL = CpuKernel()
 class NumpyBackend(StandardBackend):
     def kind(self, x: Array) -> str:
         dtype = x.dtype
-        # A masked array's mask, or a long double's last bits, would be dropped without a word.
-        if dtype.itemsize > 8 or not dtype.isnative or hasattr(x, "filled"):
+        # A long double's last bits, or a masked array's mask, would be dropped without a word.
+        if dtype.itemsize > 8 or not dtype.isnative:
+            return "other"
+        if type(x) is not np.ndarray and (hasattr(x, "filled") or isinstance(x, np.matrix)):
             return "other"
         return _KINDS.get(dtype.kind, "other")
 
@@ -39,5 +41,5 @@ class NumpyBackend(StandardBackend):
         return f"{np.__version__}, cpu"
 
 
-# NumPy 2 follows the standard in all that we use, and the compatibility layer is slow to import.
+# NumPy 2.1 follows the standard in all that we use, and the compatibility layer is slow to import.
 BACKEND: Backend = NumpyBackend("numpy", np, np.ndarray)

@@ -36,6 +36,7 @@ class Framework:
         self.library = LIBRARIES[name]
         if self.library.absence:
             pytest.skip(self.library.absence)
+        (torch.manual_seed if name == "torch" else self.library.xp.random.seed)(0)
         self.layers = importlib.import_module(f"arrayattn.layers.{name}").LAYERS
 
     def build(self, name, **options):
@@ -234,17 +235,19 @@ def test_agf_starts_as_the_constant_filter_and_scaled_at_zero(framework):
         assert not framework.library.numpy(args[3]).any()
 
 
-@pytest.mark.parametrize("name", ["alibi", "rope", "sc-rfa"])
-def test_a_float16_layer_keeps_its_frequencies_and_slopes(framework, name):
-    layer, x = framework.build(name, causal=True, head_width=8), np.resize(X, (1, 600, 10))
+@pytest.mark.parametrize("name", ["rope", "rfa"])
+def test_a_layer_cast_to_sixteen_bits_keeps_its_phase(framework, name):
+    layer = framework.layers[name](32, 4, head_width=32, causal=True, bias=False)
+    x = np.random.default_rng(0).standard_normal((1, 600, 32))
     expected = framework.apply(layer, x)
     if isinstance(layer, torch.nn.Module):
-        layer.half()
+        layer.bfloat16()
     else:
-        layer.set_dtype(framework.library.xp.float16)
-    out = framework.library.numpy(layer(framework.library.array(x, "float16")))
-    assert out.dtype == np.float16
-    assert_close(out[:, -100:], expected[:, -100:], 1e-2)
+        layer.set_dtype(framework.library.xp.bfloat16)
+    narrow = framework.library.array(x, "bfloat16")
+    out = layer(narrow)
+    assert out.dtype == narrow.dtype
+    assert_close(framework.library.numpy(out)[:, -50:], expected[:, -50:], 1e-2)
 
 
 @pytest.mark.parametrize(

@@ -75,6 +75,7 @@ def test_what_is_not_a_plain_array(mechanism):
     for wrong in (np.ma.masked_less(v, 0), v.tolist(), None, 1.0):
         refuse(call, "v", v=wrong)
     refuse(call, "k", k=np.zeros(4, np.float32))
+    refuse(call, "k", "matrix", k=v[0, 0].view(np.matrix))
 
 
 def test_a_batch_of_masks_for_data_without_a_head_axis(backend, mechanism):
