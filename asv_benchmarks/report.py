@@ -159,7 +159,7 @@ def markdown(table: Table, cells: dict[Case, str]) -> str:
     headings = [*table.row_headings, *(", ".join(column) or "Ratio" for column in columns)]
     lines = [headings, ["---"] * len(headings)]
     for row in rows:
-        lines.append([*table.describe_row(row), *(cells.get(row + c, "n/a") for c in columns)])
+        lines.append([*table.describe_row(row), *(cells.get(row + c, "") for c in columns)])
     return f"### {table.title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
