@@ -27,8 +27,8 @@ from arrayattn_backends.protocols import Backend, Kernel
 
 Problem = Pairwise | Factorised
 
-# Relative L2 error of each array, in units of the dtype's epsilon or, for float32, absolutely.
-_EPSILONS, _LEAST_TOLERANCE = 8, 1e-4
+# Relative L2 error of each array: several times what rounding gives.
+_TOLERANCE = {"float32": 5e-5, "float16": 4e-3, "bfloat16": 3e-2}
 _HEADS, _LENGTH = 2, 150
 _RULES = ("dot", "rfa", "factorised")
 
@@ -38,6 +38,9 @@ class Variant(Protocol):
 
     @property
     def rule(self) -> str: ...
+
+    @property
+    def dtype(self) -> str: ...
 
     @property
     def width(self) -> int: ...
@@ -101,7 +104,7 @@ def check_all() -> list[tuple[str, str | None]]:
 
 
 def _failure(kernel: CompiledOnUse, backend: Backend, variant: Variant, like: Array) -> str | None:
-    tolerance = max(_EPSILONS * float(backend.xp.finfo(like.dtype).eps), _LEAST_TOLERANCE)
+    tolerance = _TOLERANCE[variant.dtype]
     on_host = _samples(variant.rule, variant.width, lambda x, kind: x)
     on_device = _samples(variant.rule, variant.width, _placer(backend, like))
     for host_sample, device_sample in zip(on_host, on_device, strict=True):

@@ -1,4 +1,4 @@
-"""What the two engines' launchers share: describing arrays, scratch memory and the launch itself."""
+"""What the launchers share: describing arrays, scratch memory and the launch itself."""
 
 from typing import Any
 

@@ -70,7 +70,7 @@ def shared_bytes(program: Program) -> Mapping[str, int]:
         streamed = 2 * TILE * row + 32 * TILE + 24 * (rows + TILE)
         return (own_arrays * row + 32) * rows + 2 * streamed
 
-    summary = 4 * width * (3 + width + 8)
+    summary = 4 * width * (3 + width + 8) + 4 * 36
     chunk, pairs = 4 * TILE * (width + 4), 4 * TILE * (TILE + 4)
     streaming = summary + 2 * (4096 // width) * 4 * (width + 4)
     scan = summary + 16 + 3 * chunk + pairs

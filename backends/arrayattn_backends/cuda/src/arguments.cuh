@@ -1,7 +1,7 @@
 // Each kernel takes one of these structures by value. arguments.py reads this file to lay them out,
 // so keep to plain fields. The shape letters are those of problems.py. Data that is absent is null.
 
-// An array indexed by batch item, query head, row and column. Strides count bytes.
+// An array indexed by batch item, head, row and column. Strides count bytes.
 struct View {
     char* data;
     long long batch, head, row, column;

@@ -39,7 +39,8 @@ DEVICE float log1p_of(float x) {
     if constexpr (NARROW) return select(x < 0x1p-11f, x, log_of(1.0f + x));
     // log(1 + x) = 2 atanh(y)
     const float y = x * reciprocal(2.0f + x), y2 = y * y;
-    const float series = 2.0f + y2 * (2.0f / 3 + y2 * (2.0f / 5 + y2 * (2.0f / 7 + y2 * (2.0f / 9))));
+    const float series =
+        2.0f + y2 * (2.0f / 3 + y2 * (2.0f / 5 + y2 * (2.0f / 7 + y2 * (2.0f / 9))));
     return select(x < 0.5f, y * series, log_of(1.0f + x));
 }
 
@@ -71,15 +72,18 @@ struct Rows {
     char* data;
 
     DEVICE Rows(const View& view, long long batch, int head)
-        : view(view), data(view.data + batch * view.batch) {
-        data += (view.group > 1 ? head / view.group : head) * view.head;
-    }
+        : view(view), data(view.data + batch * view.batch + head * view.head) {}
 
     template <class T>
     DEVICE T& at(int row = 0, int column = 0) const {
         return *reinterpret_cast<T*>(data + row * view.row + column * view.column);
     }
 };
+
+// The rows that a query head reads, of an array whose heads may be shared.
+DEVICE Rows shared_rows(const View& view, long long batch, unsigned head) {
+    return Rows(view, batch, view.group > 1 ? head / view.group : head);
+}
 
 DEVICE bool key_is_live(const View& key_mask, int batch, int row, int keys) {
     if (row >= keys) return false;
@@ -155,9 +159,9 @@ DEVICE Stored fetch(const Rows& rows, int row, bool live) {
             const unsigned below = stored.words[w - 1];
             stored.words[w] = NARROW ? stored.words[w] << 16 | below >> 16 : below;
         }
-        stored.words[0] = NARROW
-                              ? stored.words[0] << 16 | *reinterpret_cast<const unsigned short*>(item)
-                              : *reinterpret_cast<const unsigned*>(item);
+        stored.words[0] =
+            NARROW ? stored.words[0] << 16 | *reinterpret_cast<const unsigned short*>(item)
+                   : *reinterpret_cast<const unsigned*>(item);
     }
     return stored;
 }

@@ -1,6 +1,7 @@
 // What the factorised kernels share. Both mechanisms have one form,
 //
-//   out_i = sum over d of left_id (sum over j of right_jd v_j),    right_jd = exp(logit_jd - peak_d)
+//   out_i = sum over d of left_id (sum over j of right_jd v_j)
+//   right_jd = exp(logit_jd - peak_d)
 //
 // where `left` includes the division by total_id, the sum of right_jd over the keys that i sees.
 #include "common.cuh"
@@ -11,6 +12,7 @@ constexpr int CHUNK = 32;  // rows a step, wherever there are products among the
 // A peak is some earlier key's logit. It stays until a key rises this far above it, so a total is
 // never below one, and a term never above exp(RISE).
 constexpr float RISE = 24.0f;
+constexpr int MOST_TERMS = sizeof(Factorised::recurrence) / (3 * sizeof(float)) + 1;
 
 // For 16-bit data the products run on the tensor cores in TF32. It has float16's precision and
 // float32's range, which these sums need. The cores would truncate, so operands are rounded first.
@@ -54,7 +56,8 @@ struct BlockSums {
     // Calls visit(sum, row, column).
     template <class Visit>
     DEVICE void each(Visit visit) {
-        sums.each([&](float& sum, int r, int c) { visit(sum, row(r), first_column() + sum_column(c)); });
+        sums.each(
+            [&](float& sum, int r, int c) { visit(sum, row(r), first_column() + sum_column(c)); });
     }
 
     template <int Depth, class A, class B>
@@ -65,8 +68,9 @@ struct BlockSums {
             constexpr bool PAIRED = !A::COLUMNS_ADJACENT && B::COLUMNS_ADJACENT;
             _Pragma("unroll 2") for (int k = 0; k < Depth; k += 8) {
                 const int k0 = k + lane() % 4 * (PAIRED ? 2 : 1), k1 = k0 + (PAIRED ? 1 : 4);
-                const unsigned left[4] = {__float_as_uint(a(row(0), k0)), __float_as_uint(a(row(1), k0)),
-                                          __float_as_uint(a(row(0), k1)), __float_as_uint(a(row(1), k1))};
+                const unsigned left[4] = {
+                    __float_as_uint(a(row(0), k0)), __float_as_uint(a(row(1), k0)),
+                    __float_as_uint(a(row(0), k1)), __float_as_uint(a(row(1), k1))};
                 UNROLLED for (int n = 0; n < COLUMNS / 8; ++n) {
                     const int column = first_column() + 8 * n + lane() / 4;
                     float *upper = sums.at[0] + 2 * n, *lower = sums.at[1] + 2 * n;
@@ -122,10 +126,16 @@ struct Run {
     }
 
     DEVICE Rows rows_of(const View& view) const { return Rows(view, batch, head); }
-    DEVICE bool key_is_live(int row, int stop) const { return ::key_is_live(a.key_mask, batch, row, stop); }
+    DEVICE Rows keys() const { return shared_rows(a.k, batch, head); }
+    DEVICE Rows values() const { return shared_rows(a.v, batch, head); }
+    DEVICE bool key_is_live(int row, int stop) const {
+        return ::key_is_live(a.key_mask, batch, row, stop);
+    }
     DEVICE long long part() const { return static_cast<long long>(batch) * a.runs + index; }
     DEVICE Rows part_of(const View& view) const { return Rows(view, part(), head); }
-    DEVICE Rows incoming(const View& view) const { return Rows(view, a.causal ? part() : batch, head); }
+    DEVICE Rows incoming(const View& view) const {
+        return shared_rows(view, a.causal ? part() : batch, head);
+    }
 
     // A row's index in an array of shape (B, H, N).
     DEVICE long long token(int row) const {
@@ -133,10 +143,11 @@ struct Run {
     }
 };
 
-// The per-feature part of a summary.
+// The per-feature part of a summary, and the head's filter.
 struct alignas(16) Features {
     float peak[WIDTH], total[WIDTH];
     float shrink[WIDTH];  // what the last move of the peak does to older sums
+    float theta[MOST_TERMS];
 
     DEVICE void move_peak(int d, float to) {
         shrink[d] = exp_of(peak[d] - to);
@@ -151,6 +162,9 @@ DEVICE void load_incoming(const Run& run, Features& features, State& state) {
     if (d < WIDTH) {
         features.peak[d] = d < width ? run.incoming(from.peak).at<float>(d) : LOWEST;
         features.total[d] = d < width ? run.incoming(from.total).at<float>(d) : 0.0f;
+    }
+    if (run.a.s.data && d <= run.a.order) {
+        features.theta[d] = Rows(run.a.theta, 0, run.head).at<float>(d);
     }
     const Rows values = run.incoming(from.values);
     _Pragma("unroll 4") for (int i = thread(); i < WIDTH * WIDTH; i += THREADS) {
@@ -217,11 +231,11 @@ DEVICE Eight sigmoid(Eight x) {
 
 // The left factor before AGF's filter: softmax(u) / total. Linear attention is the same with the
 // softmax over the query's logit plus the logarithm of the whole total.
-DEVICE Eight unfiltered(const Factorised& a, const Eight& q, const float* peaks, const float* totals,
-                        const Eight& share) {
+DEVICE Eight unfiltered(const Factorised& a, const Eight& q, const Features& features,
+                        const float* totals, const Eight& share) {
     Eight x = logits_of(a, q, true);
     if (!a.s.data) {
-        const Eight peak = read(peaks);
+        const Eight peak = read(features.peak);
         UNROLLED for (int i = 0; i < 8; ++i) x[i] += peak[i];
     }
     float largest = LOWEST, sum = 0.0f;
@@ -253,8 +267,8 @@ struct Scan {
         const Factorised& a = run.a;
         ROLLED for (int i = own_row(); i < CHUNK; i += ROWS_AT_ONCE) {
             const bool live = run.key_is_live(start + i, run.end);
-            const Eight k = load(run.rows_of(a.k), start + i, live);
-            write(values.at[i], load(run.rows_of(a.v), start + i, live));
+            const Eight k = load(run.keys(), start + i, live);
+            write(values.at[i], load(run.values(), start + i, live));
             write(right.at[i], logits_of(a, k, live));
         }
         __syncthreads();

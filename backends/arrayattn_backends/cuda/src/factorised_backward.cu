@@ -1,10 +1,8 @@
-// The gradients, in two sweeps. The first repeats the forward pass and gives the queries' gradients.
-// For each run it also sums what its queries ask of earlier keys: left_i cotangent_i for the values,
+// The gradients, in two sweeps. The first repeats the forward pass and gives those of the queries.
+// For each run it also sums what its queries ask of earlier keys: left_i cotangent_i of the values,
 // and the gradient of total_i. Those sums are a summary too, whose peak is minus the keys' peak, so
 // merge_runs joins them backwards. The second sweep takes them back through the keys.
 #include "factorised.cuh"
-
-constexpr int MOST_TERMS = sizeof(Factorised::recurrence) / (3 * sizeof(float)) + 1;
 
 struct QueryShared {
     Scan scan;
@@ -14,14 +12,14 @@ struct QueryShared {
 };
 
 // Returns the filter, stores the gradient of s, and adds that of theta to the warp's sums.
-DEVICE Eight filter_backward(const Run& run, int row, bool live, const Eight& d_filter, float* d_theta) {
+DEVICE Eight filter_backward(const Run& run, int row, bool live, const float* theta,
+                             const Eight& d_filter, float* d_theta) {
     const Factorised& a = run.a;
-    const Rows theta(a.theta, 0, run.head);
     const Eight x = sigmoid(load(run.rows_of(a.s), row, live));
     Eight filter = {}, slope = {}, term, previous = {}, term_slope = {}, previous_slope = {};
     UNROLLED for (int i = 0; i < 8; ++i) term[i] = 1.0f;
     ROLLED for (int n = 0;; ++n) {
-        const float coefficient = theta.at<float>(n);
+        const float coefficient = theta[n];
         float sum = 0.0f;
         UNROLLED for (int i = 0; i < 8; ++i) {
             filter[i] += coefficient * term[i];
@@ -35,7 +33,8 @@ DEVICE Eight filter_backward(const Run& run, int row, bool live, const Eight& d_
         UNROLLED for (int i = 0; i < 8; ++i) {
             const float factor = step[0] * x[i] + step[1];
             const float next = factor * term[i] - step[2] * previous[i];
-            const float next_slope = step[0] * term[i] + factor * term_slope[i] - step[2] * previous_slope[i];
+            const float next_slope =
+                step[0] * term[i] + factor * term_slope[i] - step[2] * previous_slope[i];
             previous[i] = term[i], previous_slope[i] = term_slope[i];
             term[i] = next, term_slope[i] = next_slope;
         }
@@ -50,11 +49,11 @@ struct QueryTerms {
 };
 
 // Stores one query's gradients.
-DEVICE QueryTerms query_backward(const Run& run, int row, bool live, const float* peaks,
+DEVICE QueryTerms query_backward(const Run& run, int row, bool live, const Features& features,
                                  const float* totals, const float* d_lefts, float* d_theta) {
     const Factorised& a = run.a;
     const Stored q = fetch(run.rows_of(a.q), row, live);
-    Eight left = unfiltered(a, widened(q), peaks, totals, shares_of(read(totals)));
+    Eight left = unfiltered(a, widened(q), features, totals, shares_of(read(totals)));
     // The gradient of log(left): first without the filter, where it is also the filter's gradient.
     Eight d_log = read(d_lefts);
     UNROLLED for (int i = 0; i < 8; ++i) {
@@ -63,7 +62,7 @@ DEVICE QueryTerms query_backward(const Run& run, int row, bool live, const float
     }
     Eight filter;
     UNROLLED for (int i = 0; i < 8; ++i) filter[i] = 1.0f;
-    if (a.s.data) filter = filter_backward(run, row, live, d_log, d_theta);
+    if (a.s.data) filter = filter_backward(run, row, live, features.theta, d_log, d_theta);
 
     float sum = 0.0f;
     UNROLLED for (int i = 0; i < 8; ++i) d_log[i] *= filter[i], sum += d_log[i];
@@ -113,7 +112,7 @@ KERNEL(THREADS, 1) left_gradients(ARGUMENT Factorised a) {
         ChunkRows& left = shared.d_left;  // each thread overwrites only what it has read
         ROLLED for (int i = own_row(); i < CHUNK; i += ROWS_AT_ONCE) {
             const float* totals = a.causal ? scan.totals.at[i] : scan.features.total;
-            QueryTerms terms = query_backward(run, start + i, i < count, scan.features.peak, totals,
+            QueryTerms terms = query_backward(run, start + i, i < count, scan.features, totals,
                                               shared.d_left.at[i], shared.d_theta[warp()]);
             if (a.causal) {
                 const Eight peak = read(scan.features.peak), first = read(shared.first_peak);
@@ -142,7 +141,8 @@ KERNEL(THREADS, 1) left_gradients(ARGUMENT Factorised a) {
         for (int w = 0; w < WARPS; ++w) sum += shared.d_theta[w][d];
         a.d_theta[(run.part() * a.heads + run.head) * (a.order + 1) + d] = sum;
     }
-    store_part(run, d < WIDTH ? -shared.first_peak[d] : 0.0f, asked_total, asked, scan.right, scan.state);
+    store_part(run, d < WIDTH ? -shared.first_peak[d] : 0.0f, asked_total, asked, scan.right,
+               scan.state);
 }
 
 struct KeyShared {
@@ -170,11 +170,11 @@ KERNEL(THREADS, WIDTH == 64 ? 2 : 1) right_gradients(ARGUMENT Factorised a) {
         ROLLED for (int i = own_row(); i < CHUNK; i += ROWS_AT_ONCE) {
             const int row = start + i;
             const bool live = run.key_is_live(row, stop);
-            Eight right = logits_of(a, load(run.rows_of(a.k), row, live), live);
+            Eight right = logits_of(a, load(run.keys(), row, live), live);
             const Eight minus_peak = read(features.peak);
             UNROLLED for (int j = 0; j < 8; ++j) right[j] = exp_of(right[j] + minus_peak[j]);
             write(shared.right.at[i], operands(right));
-            write(shared.values.at[i], load(run.rows_of(a.v), row, live));
+            write(shared.values.at[i], load(run.values(), row, live));
             if (a.causal) {
                 const long long offset = run.token(row) * WIDTH;
                 write(shared.left.at[i], row < stop ? operands(read(a.lefts + offset)) : Eight{});
@@ -218,7 +218,7 @@ KERNEL(THREADS, WIDTH == 64 ? 2 : 1) right_gradients(ARGUMENT Factorised a) {
             const int row = start + i;
             Eight d_k = read(shared.d_right.at[i]);
             if (!a.s.data) {
-                const Eight k = load(run.rows_of(a.k), row, run.key_is_live(row, stop));
+                const Eight k = load(run.keys(), row, run.key_is_live(row, stop));
                 UNROLLED for (int j = 0; j < 8; ++j) d_k[j] *= logit_slope(a, k[j]);
             }
             store(run.rows_of(a.d_k), row, narrowed(d_k));

@@ -15,7 +15,7 @@ struct SumShared {
 KERNEL(THREADS, STREAMING_BLOCKS) sum_keys(ARGUMENT Factorised a) {
     SumShared& shared = shared_as<SumShared, SHARED_sum_keys>();
     const Run run(a, a.keys);
-    const Rows keys = run.rows_of(a.k), values = run.rows_of(a.v);
+    const Rows keys = run.keys(), values = run.values();
     const int d = thread();
     if (d < WIDTH) shared.features.peak[d] = LOWEST;
 
@@ -75,14 +75,16 @@ KERNEL(THREADS, STREAMING_BLOCKS) sum_keys(ARGUMENT Factorised a) {
         sums.add<STEP>(shared.right.transposed(), shared.values.plain());
     }
     __syncthreads();
-    store_part(run, d < WIDTH ? shared.features.peak[d] : 0.0f, total, sums, shared.right, shared.state);
+    store_part(run, d < WIDTH ? shared.features.peak[d] : 0.0f, total, sums, shared.right,
+               shared.state);
 }
 
 // A thread follows one entry of `values` through the runs; those of column 0 also keep the rest.
 KERNEL(THREADS, 1) merge_runs(ARGUMENT Merge a) {
     const int columns = a.parts.values.width;
     const unsigned blocks = (a.width * columns + THREADS - 1) / THREADS, pair = blockIdx.x / blocks;
-    const int entry = blockIdx.x % blocks * THREADS + thread(), d = entry / columns, e = entry % columns;
+    const int entry = blockIdx.x % blocks * THREADS + thread(), d = entry / columns,
+              e = entry % columns;
     const int batch = pair / a.heads, head = pair % a.heads;
     if (d >= a.width) return;
 
@@ -102,25 +104,24 @@ KERNEL(THREADS, 1) merge_runs(ARGUMENT Merge a) {
     };
     if (a.start.peak.data) add(a.start, batch);
     ROLLED for (int i = 0; i < a.runs; ++i) {
-        const long long index = static_cast<long long>(batch) * a.runs + (a.reversed ? a.runs - 1 - i : i);
+        const long long index =
+            static_cast<long long>(batch) * a.runs + (a.reversed ? a.runs - 1 - i : i);
         if (a.before.peak.data) put(a.before, index);
         add(a.parts, index);
     }
     put(a.whole, batch);
 }
 
-DEVICE Eight left_factor(const Run& run, const Stored& q, const Stored& s, const float* peaks,
-                         const float* totals, const Eight& share) {
-    const Factorised& a = run.a;
-    Eight left = unfiltered(a, widened(q), peaks, totals, share);
+DEVICE Eight left_factor(const Factorised& a, const Stored& q, const Stored& s,
+                         const Features& features, const float* totals, const Eight& share) {
+    Eight left = unfiltered(a, widened(q), features, totals, share);
     if (a.s.data) {
-        const Rows theta(a.theta, 0, run.head);
         const Eight x = sigmoid(widened(s));
         Eight filter, term, previous = {};
-        UNROLLED for (int i = 0; i < 8; ++i) filter[i] = theta.at<float>(0), term[i] = 1.0f;
+        UNROLLED for (int i = 0; i < 8; ++i) filter[i] = features.theta[0], term[i] = 1.0f;
         _Pragma("unroll 2") for (int n = 0; n < a.order; ++n) {
             const float* step = a.recurrence + 3 * n;
-            const float coefficient = theta.at<float>(n + 1);
+            const float coefficient = features.theta[n + 1];
             UNROLLED for (int i = 0; i < 8; ++i) {
                 const float next = (step[0] * x[i] + step[1]) * term[i] - step[2] * previous[i];
                 previous[i] = term[i], term[i] = next;
@@ -159,7 +160,7 @@ KERNEL(THREADS, STREAMING_BLOCKS) attend_whole(ARGUMENT Factorised a) {
             const Stored q = next_q[p], s = next_s[p];
             fetch_row(start + STEP, p);
             write(shared.left.at[p * ROWS_AT_ONCE + own_row()],
-                  left_factor(run, q, s, shared.features.peak, shared.features.total, share));
+                  left_factor(a, q, s, shared.features, shared.features.total, share));
         }
         __syncthreads();
         BlockSums<STEP, WIDTH> sums;
@@ -194,7 +195,8 @@ KERNEL(THREADS, STREAMING_BLOCKS) attend_causal(ARGUMENT Factorised a) {
             const Stored q = fetch(run.rows_of(a.q), start + i, i < count);
             const Stored s = fetch(run.rows_of(a.s), start + i, i < count);
             const float* totals = scan.totals.at[i];
-            write(left.at[i], left_factor(run, q, s, scan.features.peak, totals, shares_of(read(totals))));
+            const Eight share = shares_of(read(totals));
+            write(left.at[i], left_factor(a, q, s, scan.features, totals, share));
         }
         __syncthreads();
         causal_pairs(scan.pairs, left, scan.right);

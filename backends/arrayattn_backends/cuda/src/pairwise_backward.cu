@@ -24,7 +24,6 @@ struct Partial {
     float d_norm2[2];
     rfa::Noise<float> d_noise;
     float d_alibi;
-    float d_omega[4];
 };
 
 // The cap matters only where rounding swamps the logits, and there it keeps the weight finite.
@@ -70,7 +69,9 @@ DEVICE void differentiate(const BackwardSweep<OwnsKeys>& sweep, int tile,
     const unsigned hidden = sweep.hidden_pairs(tile, streamed);
     const Tokens& queries = OwnsKeys ? streamed.tokens : sweep.own_tokens();
     const Tokens& keys = OwnsKeys ? sweep.own_tokens() : streamed.tokens;
-    const auto query_of = [&](int r, int c) { return OwnsKeys ? sum_column(c) : sweep.own_token(r); };
+    const auto query_of = [&](int r, int c) {
+        return OwnsKeys ? sum_column(c) : sweep.own_token(r);
+    };
     const auto key_of = [&](int r, int c) { return OwnsKeys ? sweep.own_token(r) : sum_column(c); };
     const auto weight = [&](float logit, int r, int c) {
         return select(hidden >> (8 * r + c) & 1, 0.0f, weight_of(logit, queries, query_of(r, c)));
@@ -95,61 +96,70 @@ DEVICE void differentiate(const BackwardSweep<OwnsKeys>& sweep, int tile,
             });
         });
     } else {
-        const Pairwise& a = sweep.a;
-        dots.each([&](float& x, int, int) { x = dot_logit(a.scale, x); });
-        if (a.alibi.data) {
-            dots.each([&](float& x, int r, int c) { x = fmaf(-slope, sweep.distance(tile, r, c), x); });
-        }
+        sweep.dot_logits(dots, tile, slope);
         dots.each([&](float& x, int r, int c) {
             const float p = weight(x, r, c);
             x = p * (flows.at[r][c] - queries.delta[query_of(r, c)]);
             flows.at[r][c] = p;
         });
-        if (!OwnsKeys && a.alibi.data) {
-            dots.each([&](float x, int r, int c) { partial.d_alibi -= x * sweep.distance(tile, r, c); });
+        if (!OwnsKeys && sweep.a.alibi.data) {
+            dots.each(
+                [&](float x, int r, int c) { partial.d_alibi -= x * sweep.distance(tile, r, c); });
         }
-    }
-}
-
-// A row's share of omega's gradient. Moving all times together changes nothing, so they count from
-// the middle query: the shares cancel, and small ones lose less.
-DEVICE void add_turning(Partial& partial, float time, const Eight& x, const Eight& y) {
-    UNROLLED for (int c = 0; c < 4; ++c) {
-        partial.d_omega[c] += time * (x[2 * c] * y[2 * c + 1] - x[2 * c + 1] * y[2 * c]);
     }
 }
 
 // Takes the finished gradients of the ready rows back to the rows as they were given.
 template <bool OwnsKeys, bool Values>
-DEVICE void store_gradients(const BackwardSweep<OwnsKeys>& sweep, const Ending& ending,
-                            Partial& partial) {
+DEVICE void store_gradients(const BackwardSweep<OwnsKeys>& sweep, const Ending& ending) {
     const Pairwise& a = sweep.a;
     const Side& own = sweep.own;
-    const Rows ready = sweep.rows_of(Values ? own.ready_values : own.ready_features);
+    const Rows features = sweep.ready(own.ready_features);
     const Rows target = sweep.rows_of(Values ? own.d_values : own.d_features);
     const Frequencies frequencies(a, sweep.head);
-    const double middle = time_of(a.queries, sweep.batch, a.queries.length / 2);
     const int count = min(BLOCK_ROWS, own.length - sweep.first_row);
     ROLLED for (int i = own_row(); i < count; i += THREADS / ROW_LANES) {
         const int row = sweep.first_row + i;
         Eight gradient = read(ending.finished.rows[i]);
-        if constexpr (ROBUST) {
-            const Eight x = load(ready, row, true);
-            const bool rotated = Values ? a.rotate_values != 0 : a.omega.data != nullptr;
-            const double time = time_of(own, sweep.batch, row);
-            const float centred = static_cast<float>(time - middle);
-            if (rotated) add_turning(partial, centred, gradient, x);
-            if (!OwnsKeys && a.rotate_values) {
-                add_turning(partial, centred, load(sweep.rows_of(a.out), row, true),
-                            load(sweep.rows_of(own.values), row, true));
-            }
-            if constexpr (!Values) {
-                UNROLLED for (int j = 0; j < 8; ++j) gradient[j] += 2.0f * ending.d_norm2[i] * x[j];
-            }
-            if (rotated) gradient = Rotation(frequencies, time)(gradient);
+        if constexpr (ROBUST && !Values) {
+            const Eight x = load(features, row, true);
+            UNROLLED for (int j = 0; j < 8; ++j) gradient[j] += 2.0f * ending.d_norm2[i] * x[j];
+        }
+        if (ROBUST && (Values ? a.rotate_values != 0 : a.omega.data != nullptr)) {
+            gradient = Rotation(frequencies, time_of(own, sweep.batch, row))(gradient);
         }
         store(target, row, narrowed(gradient));
     }
+}
+
+// A pair of rows turns by omega times its lag, so omega's gradient is the cross product of each own
+// row with the others' sum, weighted by lag. Weighting each row's gradient by its own time would be
+// the same on paper, but those terms cancel, and the error would grow with the length.
+// The queries' sweep covers the scores, and the keys' sweep covers the values.
+template <bool OwnsKeys>
+DEVICE Sums<16, TILE> times_lag(const BackwardSweep<OwnsKeys>& sweep, int tile,
+                                const typename BackwardSweep<OwnsKeys>::Streamed& streamed,
+                                Sums<16, TILE> weights) {
+    if (sweep.a.lags) {
+        weights.each([&](float& w, int r, int c) { w *= sweep.places_apart(tile, r, c); });
+    } else {
+        weights.each([&](float& w, int r, int c) { w *= sweep.time_apart(streamed, r, c); });
+    }
+    return weights;
+}
+
+template <bool OwnsKeys>
+DEVICE void sum_cross_products(const BackwardSweep<OwnsKeys>& sweep, Ending& ending) {
+    const Rows rows = sweep.ready(OwnsKeys ? sweep.own.ready_values : sweep.own.ready_features);
+    const bool rotated = !OwnsKeys || sweep.a.rotate_values;
+    const int count = rotated ? min(BLOCK_ROWS, sweep.own.length - sweep.first_row) : 0;
+    float sums[4] = {};
+    ROLLED for (int i = own_row(); i < count; i += THREADS / ROW_LANES) {
+        const Eight x = read(ending.finished.rows[i]), y = load(rows, sweep.first_row + i, true);
+        UNROLLED for (int c = 0; c < 4; ++c)
+            sums[c] += x[2 * c] * y[2 * c + 1] - x[2 * c + 1] * y[2 * c];
+    }
+    UNROLLED for (int c = 0; c < 4; ++c) ending.d_omega[own_row()][own_column() / 2 + c] = sums[c];
 }
 
 template <bool OwnsKeys>
@@ -157,14 +167,10 @@ DEVICE void store_parameter_gradients(const BackwardSweep<OwnsKeys>& sweep, Endi
                                       const Partial& partial) {
     const Pairwise& a = sweep.a;
     constexpr int COUNT = ROBUST ? 6 : 1;
-    if constexpr (ROBUST) {
-        UNROLLED for (int c = 0; c < 4; ++c) {
-            ending.d_omega[own_row()][own_column() / 2 + c] = partial.d_omega[c];
-        }
-    }
     if constexpr (!OwnsKeys) {
         const rfa::Noise<float>& d = partial.d_noise;
-        const float sums[6] = {ROBUST ? d.mu : partial.d_alibi, d.sigma2, d.eta2, d.gamma2, d.nu, d.tau};
+        const float sums[6] = {
+            ROBUST ? d.mu : partial.d_alibi, d.sigma2, d.eta2, d.gamma2, d.nu, d.tau};
         UNROLLED for (int i = 0; i < COUNT; ++i) {
             const float sum = sum_across<32>(sums[i]);
             if (lane() == 0) ending.d_noise[warp()][i] = sum;
@@ -193,9 +199,10 @@ template <bool OwnsKeys>
 DEVICE void sweep_backward(const Pairwise& a, BackwardShared& shared) {
     const BackwardSweep<OwnsKeys> sweep(a, shared.sweep);
     sweep.load_own();
-    const OwnRows<16, WIDTH == 64> features(sweep.own_rows(0)), values(sweep.own_rows(1));
+    constexpr bool HELD = WIDTH == 64 && !ROBUST;
+    const OwnRows<16, HELD> features(sweep.own_rows(0)), values(sweep.own_rows(1));
 
-    Gradients d_features, d_values;
+    Gradients d_features, d_values, lagged;
     Partial partial = {};
     rfa::Head<float> parameters = {};
     float slope = 0.0f;
@@ -210,26 +217,33 @@ DEVICE void sweep_backward(const Pairwise& a, BackwardShared& shared) {
         Sums<16, TILE> dots = features.times(streamed.features);
         Sums<16, TILE> flows = values.times(streamed.values);
         differentiate(sweep, tile, streamed, parameters, slope, dots, flows, partial);
+        if constexpr (ROBUST) {
+            lagged.add(times_lag(sweep, tile, streamed, OwnsKeys ? flows : dots),
+                       OwnsKeys ? streamed.values : streamed.features);
+        }
         d_features.add(dots, streamed.features);
         if constexpr (OwnsKeys) d_values.add(flows, streamed.values);
     });
 
     Ending& ending = shared.ending;
-    const float scale = ROBUST ? 1.0f : a.scale;
-    ending.finished.take(d_features.sums, [&](int r) { return scale * d_features.factor(r); });
+    const auto publish = [&](const Gradients& gradients, float scale) {
+        __syncthreads();
+        ending.finished.take(gradients.sums, [&](int r) { return scale * gradients.factor(r); });
+        __syncthreads();
+    };
     if constexpr (ROBUST) {
         UNROLLED for (int r = 0; r < 2; ++r) {
             const float sum = sum_across<4>(partial.d_norm2[r]);
             if (lane() % 4 == 0) ending.d_norm2[16 * warp() + sum_row(r)] = sum;
         }
+        publish(lagged, 1.0f);
+        sum_cross_products(sweep, ending);
     }
-    __syncthreads();
-    store_gradients<OwnsKeys, false>(sweep, ending, partial);
+    publish(d_features, ROBUST ? 1.0f : a.scale);
+    store_gradients<OwnsKeys, false>(sweep, ending);
     if constexpr (OwnsKeys) {
-        __syncthreads();
-        ending.finished.take(d_values.sums, [&](int r) { return d_values.factor(r); });
-        __syncthreads();
-        store_gradients<OwnsKeys, true>(sweep, ending, partial);
+        publish(d_values, 1.0f);
+        store_gradients<OwnsKeys, true>(sweep, ending);
     }
     store_parameter_gradients(sweep, ending, partial);
 }

@@ -103,7 +103,8 @@ KERNEL(THREADS, 2) pairwise_forward(ARGUMENT Pairwise a) {
             with_rule(a, [&](auto timed, bool student) {
                 pairs.each([&](float& x, int r, int c) {
                     rfa::LagSlopes<float> unused;
-                    const auto lag = sweep.lag<decltype(timed)::value>(parameters, keys, r, c, unused);
+                    const auto lag =
+                        sweep.lag<decltype(timed)::value>(parameters, keys, r, c, unused);
                     const float query_norm2 = sweep.own_tokens().norm2[sweep.own_token(r)];
                     const float key_norm2 = keys.tokens.norm2[sum_column(c)];
                     x = score(student, parameters, lag, x, query_norm2, key_norm2).logit;
@@ -111,13 +112,11 @@ KERNEL(THREADS, 2) pairwise_forward(ARGUMENT Pairwise a) {
                 });
             });
         } else {
-            pairs.each([&](float& x, int, int) { x = dot_logit(a.scale, x); });
-            if (a.alibi.data) {
-                pairs.each([&](float& x, int r, int c) { x = fmaf(-slope, sweep.distance(tile, r, c), x); });
-            }
+            sweep.dot_logits(pairs, tile, slope);
         }
         if (__any_sync(WHOLE_WARP, hidden)) {
-            pairs.each([&](float& x, int r, int c) { x = hidden >> (8 * r + c) & 1 ? -infinity() : x; });
+            pairs.each(
+                [&](float& x, int r, int c) { x = hidden >> (8 * r + c) & 1 ? -infinity() : x; });
         }
         softmax.weigh(pairs);
         if constexpr (ROBUST) pairs.each([&](float& x, int r, int c) { x *= decays.at[r][c]; });

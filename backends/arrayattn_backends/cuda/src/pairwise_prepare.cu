@@ -3,7 +3,7 @@
 
 // A head that is shared and not rotated is copied once, by the first query head of its group.
 DEVICE void keep(const View& ready, int batch, int head, int row, const Stored& stored) {
-    if (head % ready.group == 0) store(Rows(ready, batch, head), row, stored);
+    if (head % ready.group == 0) store(shared_rows(ready, batch, head), row, stored);
 }
 
 template <bool Keys>
@@ -18,29 +18,22 @@ DEVICE void prepare_tile(const Pairwise& a, unsigned block) {
 
     const bool read_features = a.robust || side.copy_features;
     const bool read_values = Keys ? a.robust || side.copy_values : backward;
-    Stored features = fetch(Rows(side.features, batch, head), row, live && read_features);
-    Stored values = fetch(Rows(side.values, batch, head), row, live && read_values);
+    Stored features = fetch(shared_rows(side.features, batch, head), row, live && read_features);
+    Stored values = fetch(shared_rows(side.values, batch, head), row, live && read_values);
     const double time = live ? time_of(side, batch, row) : 0.0;
 
-    float peak = 0.0f, share = 0.0f, delta = 0.0f;
-    if (backward) {
-        delta = row_product(widened(values), load(Rows(a.out, batch, head), row, live));
-        if (live) {
-            peak = Rows(a.peak, batch, head).at<float>(row);
-            share = share_of(Rows(a.total, batch, head).at<float>(row));
-        }
-    }
+    Eight out = load(Rows(a.out, batch, head), row, live && backward);
     if (a.omega.data) {
         const Rotation rotate(Frequencies(a, head), -time);
         features = narrowed(rotate(widened(features)));
-        if (a.rotate_values) values = narrowed(rotate(widened(values)));
+        if (a.rotate_values) values = narrowed(rotate(widened(values))), out = rotate(out);
     }
     if (inside && side.copy_features) keep(side.ready_features, batch, head, row, features);
     if (inside && side.copy_values) keep(side.ready_values, batch, head, row, values);
 
     // Norms of the rounded rows make the residual a true squared distance, as the sweep sees it.
     const float norm2 = row_product(widened(features), widened(features));
-    const float value_norm2 = Keys ? row_product(widened(values), widened(values)) : 0.0f;
+    const float product = row_product(widened(values), Keys ? widened(values) : out);
     if (own_column() == 0) {
         Tokens& tokens = static_cast<Tokens*>(side.tokens)[block];
         const int i = own_row();
@@ -49,10 +42,12 @@ DEVICE void prepare_tile(const Pairwise& a, unsigned block) {
         tokens.time_high[i] = high;
         tokens.time_low[i] = static_cast<float>(time - high);
         tokens.hidden[i] = live ? 0.0f : 1.0f;
-        tokens.value_norm2[i] = value_norm2;
-        tokens.peak[i] = peak;
-        tokens.share[i] = share;
-        tokens.delta[i] = delta;
+        tokens.value_norm2[i] = Keys ? product : 0.0f;
+        if (backward) {
+            tokens.peak[i] = live ? Rows(a.peak, batch, head).at<float>(row) : 0.0f;
+            tokens.share[i] = live ? share_of(Rows(a.total, batch, head).at<float>(row)) : 0.0f;
+            tokens.delta[i] = product;
+        }
     }
 }
 

@@ -94,13 +94,16 @@ struct Sweep {
             const int2* near = static_cast<const int2*>(own.near) + first_tile(a, own, batch, head);
             int near_first = other.tiles, near_last = -1;
             ROLLED for (int tile = first_row / TILE; tile <= last_row / TILE; ++tile) {
-                near_first = min(near_first, near[tile].x), near_last = max(near_last, near[tile].y);
+                near_first = min(near_first, near[tile].x);
+                near_last = max(near_last, near[tile].y);
             }
             first = max(first, near_first), last = min(last, near_last);
         }
     }
 
-    DEVICE static int blocks_of(const Side& side) { return (side.length + RowCount - 1) / RowCount; }
+    DEVICE static int blocks_of(const Side& side) {
+        return (side.length + RowCount - 1) / RowCount;
+    }
 
     // The window of an own row, among the other side's rows.
     DEVICE int first_seen(int row) const {
@@ -112,6 +115,7 @@ struct Sweep {
 
     DEVICE int warp_row() const { return first_row + warp() * WARP_ROWS; }
     DEVICE Rows rows_of(const View& view) const { return Rows(view, batch, head); }
+    DEVICE Rows ready(const View& view) const { return shared_rows(view, batch, head); }
     DEVICE const Tokens* tokens_of(const Side& side) const {
         return static_cast<const Tokens*>(side.tokens) + first_tile(a, side, batch, head);
     }
@@ -119,12 +123,14 @@ struct Sweep {
     // This thread's row r is entry own_token(r) of own_tokens().
     DEVICE const Tokens& own_tokens() const { return shared.tokens[warp() * WARP_ROWS / TILE]; }
     DEVICE int own_token(int r) const { return warp() * WARP_ROWS % TILE + sum_row(r); }
-    DEVICE const char* own_rows(int which) const { return shared.own[which].bytes[warp() * WARP_ROWS]; }
+    DEVICE const char* own_rows(int which) const {
+        return shared.own[which].bytes[warp() * WARP_ROWS];
+    }
 
     DEVICE void load_own() const {
-        start_rows(shared.own[0], rows_of(own.ready_features), first_row, own.length);
+        start_rows(shared.own[0], ready(own.ready_features), first_row, own.length);
         if constexpr (Backward) {
-            start_rows(shared.own[1], rows_of(own.ready_values), first_row, own.length);
+            start_rows(shared.own[1], ready(own.ready_values), first_row, own.length);
         }
         if constexpr (ROBUST || Backward) {
             ROLLED for (int i = 0; i < RowCount / TILE; ++i) {
@@ -140,7 +146,7 @@ struct Sweep {
     // Calls visit(tile, streamed) for the tiles that this warp sees, while the next is on its way.
     template <class Visit>
     DEVICE void run(Visit visit) const {
-        const Rows features = rows_of(other.ready_features), values = rows_of(other.ready_values);
+        const Rows features = ready(other.ready_features), values = ready(other.ready_values);
         const Tokens* tokens = tokens_of(other);
         const long long table = static_cast<long long>(head) * a.table_length + a.table_origin;
         ROLLED for (int next = first; next <= last + 1; ++next) {
@@ -157,14 +163,17 @@ struct Sweep {
                         table + SIGN * (first_row - next * TILE) - (OwnsKeys ? RowCount : TILE);
                     start_record(to.lags, static_cast<const rfa::Lag<float>*>(a.lags) + entry);
                     if constexpr (Backward && !OwnsKeys) {
-                        start_record(to.slopes, static_cast<const rfa::LagSlopes<float>*>(a.slopes) + entry);
+                        start_record(to.slopes,
+                                     static_cast<const rfa::LagSlopes<float>*>(a.slopes) + entry);
                     }
                 }
             }
             const int tile = next - 1, column = tile * TILE;
             const bool seen = column + TILE > first_seen(warp_row()) &&
                               column <= last_seen(warp_row() + WARP_ROWS - 1);
-            if (next > first && seen && warp_row() < own.length) visit(tile, shared.streamed[tile & 1]);
+            if (next > first && seen && warp_row() < own.length) {
+                visit(tile, shared.streamed[tile & 1]);
+            }
         }
         __syncthreads();
     }
@@ -179,7 +188,8 @@ struct Sweep {
         ROLLED for (int c = 0; c < TILE / 4; ++c) {
             const int j = column + sum_column(c);
             bool absent = j >= other.length;
-            if (!OwnsKeys && a.key_mask.data) absent = streamed.tokens.hidden[sum_column(c)] != 0.0f;
+            if (!OwnsKeys && a.key_mask.data)
+                absent = streamed.tokens.hidden[sum_column(c)] != 0.0f;
             UNROLLED for (int r = 0; r < WARP_ROWS / 8; ++r) {
                 const int i = warp_row() + sum_row(r);
                 bool out = absent || j < first_seen(i) || j > last_seen(i);
@@ -190,9 +200,26 @@ struct Sweep {
         return hidden;
     }
 
-    DEVICE float distance(int tile, int r, int c) const {
-        const int apart = warp_row() + own.position - other.position - tile * TILE;
-        return fabsf(static_cast<float>(apart + sum_row(r) - sum_column(c)));
+    // The own row's position, or time, less the other's.
+    DEVICE float places_apart(int tile, int r, int c) const {
+        const int corner = warp_row() + own.position - other.position - tile * TILE;
+        const int apart = corner + sum_row(0) - sum_column(0);
+        return static_cast<float>(apart) + (8 * r - c / 2 * 8 - c % 2);
+    }
+
+    DEVICE float time_apart(const Streamed& streamed, int r, int c) const {
+        const Tokens &x = own_tokens(), &y = streamed.tokens;
+        const int i = own_token(r), j = sum_column(c);
+        return (x.time_high[i] - y.time_high[j]) + (x.time_low[i] - y.time_low[j]);
+    }
+
+    DEVICE float distance(int tile, int r, int c) const { return fabsf(places_apart(tile, r, c)); }
+
+    // The rounded product is never fused with what follows, so all sweeps get the same bits.
+    DEVICE void dot_logits(Sums<WARP_ROWS, TILE>& dots, int tile, float slope) const {
+        dots.each([&](float& x, int, int) { x = __fmul_rn(a.scale, x); });
+        if (!a.alibi.data) return;
+        dots.each([&](float& x, int r, int c) { x = fmaf(-slope, distance(tile, r, c), x); });
     }
 
     // Where a pair's lag terms stand in the streamed tables.
@@ -205,12 +232,10 @@ struct Sweep {
     DEVICE rfa::Lag<float> lag(const rfa::Head<float>& parameters, const Streamed& streamed, int r,
                                int c, rfa::LagSlopes<float>& slopes) const {
         if constexpr (Timed) {
-            const Tokens &x = own_tokens(), &y = streamed.tokens;
-            const int i = own_token(r), j = sum_column(c);
-            const float apart = (x.time_high[i] - y.time_high[j]) + (x.time_low[i] - y.time_low[j]);
-            return rfa::lag_terms<false>(parameters, fabsf(apart), slopes);
+            return rfa::lag_terms<false>(parameters, fabsf(time_apart(streamed, r, c)), slopes);
         } else {
-            slopes = Backward && !OwnsKeys ? streamed.slopes[lag_entry(r, c)] : rfa::LagSlopes<float>{};
+            slopes =
+                Backward && !OwnsKeys ? streamed.slopes[lag_entry(r, c)] : rfa::LagSlopes<float>{};
             return streamed.lags[lag_entry(r, c)];
         }
     }
@@ -219,7 +244,8 @@ struct Sweep {
         if (from > to) return 0;
         if (!a.key_mask.data) return to - from + 1;
         const Rows counts(a.key_counts, batch, 0);
-        return static_cast<int>(counts.at<long long>(to) - (from ? counts.at<long long>(from - 1) : 0));
+        return static_cast<int>(counts.at<long long>(to) -
+                                (from ? counts.at<long long>(from - 1) : 0));
     }
 
     // How many of a query's allowed keys lie in tiles that are not streamed.
@@ -256,6 +282,5 @@ DEVICE rfa::Score<float> score(bool student, const rfa::Head<float>& parameters,
     return {student ? heavy.logit : light.logit, heavy.z, student ? heavy.misfit : light.misfit};
 }
 
-// The rounded operations are never fused, so all sweeps get the same bits however large the logit.
-DEVICE float dot_logit(float scale, float dot) { return __fmul_rn(scale, dot); }
+// Never fused with the logit's last product, so the peak's own weight is one however large it is.
 DEVICE float below_peak(float logit, float peak) { return __fsub_rn(logit, peak); }

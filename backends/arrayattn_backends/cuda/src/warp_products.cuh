@@ -57,15 +57,18 @@ struct OwnRows {
                     }
                 }
                 UNROLLED for (int n = 0; n < TILE / 16; ++n) {
-                    ptx::load_matrices<false>(b, tile.bytes[16 * n + row] + (16 * k + column) * ITEM);
+                    ptx::load_matrices<false>(b,
+                                              tile.bytes[16 * n + row] + (16 * k + column) * ITEM);
                     UNROLLED for (int m = 0; m < M; ++m) mma_square(sums, m, n, a[m], b);
                 }
             }
         } else {
             ROLLED for (int offset = 0; offset < WIDTH * ITEM; offset += 16) {
                 sums.each([&](float& sum, int r, int c) {
-                    const float4 x = *reinterpret_cast<const float4*>(rows + sum_row(r) * PITCH + offset);
-                    const float4 y = *reinterpret_cast<const float4*>(tile.bytes[sum_column(c)] + offset);
+                    const float4 x =
+                        *reinterpret_cast<const float4*>(rows + sum_row(r) * PITCH + offset);
+                    const float4 y =
+                        *reinterpret_cast<const float4*>(tile.bytes[sum_column(c)] + offset);
                     sum = fmaf(x.w, y.w, fmaf(x.z, y.z, fmaf(x.y, y.y, fmaf(x.x, y.x, sum))));
                 });
             }
@@ -110,7 +113,8 @@ DEVICE void add_weighted(Sums<RowCount, WIDTH>& sums, Sums<RowCount, TILE> weigh
                     const float2 y = *reinterpret_cast<const float2*>(odd + sum_column(c));
                     UNROLLED for (int r = 0; r < R; ++r) {
                         sums.at[r][c] = fmaf(w[r][1], y.x, fmaf(w[r][0], x.x, sums.at[r][c]));
-                        sums.at[r][c + 1] = fmaf(w[r][1], y.y, fmaf(w[r][0], x.y, sums.at[r][c + 1]));
+                        sums.at[r][c + 1] =
+                            fmaf(w[r][1], y.y, fmaf(w[r][0], x.y, sums.at[r][c + 1]));
                     }
                 }
             }
@@ -132,7 +136,7 @@ struct Gradients {
         return __uint_as_float(0x7f000000u - __float_as_uint(power));
     }
 
-    DEVICE void add(Sums<16, TILE>& weights, const RowTile<TILE>& tile) {
+    DEVICE void add(Sums<16, TILE> weights, const RowTile<TILE>& tile) {
         if constexpr (DTYPE == float16) {
             float largest[2] = {unit[0], unit[1]}, shrink[2];
             weights.each([&](float w, int r, int) { largest[r] = fmaxf(largest[r], fabsf(w)); });
