@@ -1,0 +1,161 @@
+"""The GPU speed targets, in bfloat16, as ratios of interleaved runs. gpu_report.py runs these.
+
+python -m asv_benchmarks.gpu_targets {device,flash,agf,dense}
+"""
+
+import platform
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import arrayattn as aa
+from arrayattn_backends import cuda
+from asv_benchmarks.benchmarks._dense import Dense
+from asv_benchmarks.benchmarks._libraries import Array, Function, Torch, TorchCUDA
+from asv_benchmarks.benchmarks._measure import Comparison, Work, interleave
+
+_TOLERANCE = 0.02  # relative L2 error; five units of bfloat16's rounding
+
+
+class Result(NamedTuple):
+    title: str
+    value: float
+    limit: float
+    is_ceiling: bool
+    detail: str
+
+    @property
+    def met(self) -> bool:
+        return self.value <= self.limit if self.is_ceiling else self.value >= self.limit
+
+    def __str__(self) -> str:
+        target = f"{'at most' if self.is_ceiling else 'at least'} {self.limit}"
+        verdict = "met" if self.met else "MISSED"
+        return f"{self.title}: {self.value:.2f} ({target}: {verdict}); {self.detail}"
+
+
+class Targets(NamedTuple):
+    library: Torch
+    rfa_shape: tuple[int, int, int, int] = (4, 16, 4096, 64)
+    agf_shape: tuple[int, int, int, int] = (16, 8, 16384, 64)
+    seconds: float = 2.0  # for each ratio
+    calls: int = 10  # queued between two waits for the device
+
+    def flash(self) -> Iterator[Result]:
+        data, dynamics, _ = self._checked_rfa()
+
+        def baseline(q: Array, k: Array, v: Array) -> Array:
+            with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+                return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+        for backward, limit in ((False, 1.5), (True, 2.0)):
+            ours = self._work(_rfa, [*data, *dynamics], backward)
+            found = self._compare(ours, self._work(baseline, data, backward))
+            title = f"causal SC-RFA {self.rfa_shape}, {_passes(backward)}, time over SDPA's flash"
+            yield Result(title, found.ratio, limit, True, self._times(found))
+
+    def dense(self) -> Iterator[Result]:
+        data, dynamics, formula = self._checked_rfa()
+        args, compiled = [*data, *dynamics], torch.compile(formula)
+
+        def baseline(*args: Array) -> Array:
+            with torch.autocast(self.library.device, torch.bfloat16):
+                return compiled(*args).to(torch.bfloat16)
+
+        for backward in (False, True):
+            ours = self._work(_rfa, args, backward)
+            found = self._compare(ours, self._work(baseline, args, backward))
+            title = f"the same, {_passes(backward)}, speed over the compiled dense formula's"
+            yield Result(title, 1 / found.ratio, 5.0, False, self._times(found))
+
+    def agf(self) -> Iterator[Result]:
+        data = self._random(4, self.agf_shape)
+        theta = torch.linspace(1, 0.2, 5, device=self.library.device).repeat(self.agf_shape[1], 1)
+
+        def ours() -> Array:
+            return aa.agf_attention(*data, theta, impl="fused")
+
+        # The formula for whole AGF uses no positions, so it need not make N×N arrays of them.
+        expected = Dense(self.library, 1, causal=False).agf(*(x[-1:].float() for x in data), theta)
+        _require_close([ours()[-1:]], [expected])
+        # Four arrays in and one out: the bytes that a copy of two and a half reads and writes.
+        source = torch.zeros(5 * data[0].numel() // 2, dtype=torch.bfloat16, device=theta.device)
+        target = torch.empty_like(source)
+        found = self._compare(ours, lambda: target.copy_(source))
+        bandwidth = 2 * source.nbytes * self.calls / found.baseline_seconds
+        title = f"AGF {self.agf_shape}, order 4, forward, share of the copy bandwidth"
+        detail = f"{self._times(found)}; the copy moves {bandwidth / 1e9:.0f} GB/s"
+        yield Result(title, 1 / found.ratio, 0.5, False, detail)
+
+    def _random(self, count: int, shape: Sequence[int]) -> list[Array]:
+        torch.manual_seed(0)
+        return [torch.randn(shape, device=self.library.device).bfloat16() for _ in range(count)]
+
+    def _checked_rfa(self) -> tuple[list[Array], aa.Dynamics, Function]:
+        """Inputs on which the kernels match the dense formula in float32, and that formula."""
+        _, heads, length, width = self.rfa_shape
+        *data, cotangent = self._random(4, self.rfa_shape)
+        dynamics = aa.rfa_dynamics(heads, width, like=cotangent.float())
+        formula = Dense(self.library, length, causal=True).rfa
+        found = self.library.differentiate(lambda *x: _rfa(*x, *dynamics), data, cotangent)
+        last = [x[-1:].float() for x in (*data, cotangent)]
+        expected = self.library.differentiate(lambda *x: formula(*x, *dynamics), last[:3], last[3])
+        _require_close([x[-1:] for x in found], expected)
+        return data, dynamics, formula
+
+    def _work(self, function: Function, args: Sequence[Array], backward: bool) -> Work:
+        if backward:
+            cotangent = torch.randn_like(args[0])
+            return lambda: self.library.differentiate(function, args, cotangent)
+        return lambda: function(*args)
+
+    def _compare(self, ours: Work, baseline: Work) -> Comparison:
+        def queued(work: Work) -> Callable[[], Any]:
+            def run() -> None:
+                for _ in range(self.calls):
+                    work()
+                self.library.finish([])
+
+            run()  # compiles
+            return run
+
+        return interleave(queued(ours), queued(baseline), budget=self.seconds)
+
+    def _times(self, found: Comparison) -> str:
+        ours, theirs = (1e3 * x / self.calls for x in (found.seconds, found.baseline_seconds))
+        return f"{ours:.3f} ms against {theirs:.3f} ms"
+
+
+def _rfa(q: Array, k: Array, v: Array, *dynamics: Array) -> Array:
+    return aa.rfa_attention(q, k, v, aa.Dynamics(*dynamics), causal=True, impl="fused")
+
+
+def _passes(backward: bool) -> str:
+    return "forward and backward" if backward else "forward"
+
+
+def _require_close(found: Sequence[Array], expected: Sequence[Array]) -> None:
+    for ours, right in zip(found, expected, strict=True):
+        error = float((ours.detach().float() - right.detach()).norm() / right.detach().norm())
+        if not error <= _TOLERANCE:
+            raise SystemExit(f"Not timed: a result is off by {error:.2g}")
+
+
+def main(name: str) -> int:
+    if name == "device":
+        print(f"Python {platform.python_version()}, torch {torch.__version__}")
+        print(f"CUDA kernels: {cuda.describe()}")
+        print(f"torch sees a GPU: {torch.cuda.is_available()}")
+        return int(isinstance(cuda.torch_kernel(), str) or not torch.cuda.is_available())
+    all_met = True
+    for result in getattr(Targets(TorchCUDA()), name)():
+        print(result)
+        all_met &= result.met
+    return int(not all_met)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

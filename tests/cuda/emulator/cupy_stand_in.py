@@ -1,0 +1,119 @@
+"""The few parts of CuPy that the launchers use, with CUDA's limits enforced."""
+
+import contextlib
+import ctypes
+import math
+import threading
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import numpy as np
+
+from tests.cuda.emulator import build
+from tests.cuda.emulator.memory import Guarded
+
+ORDERS = ("ascending", "descending", "shuffled")
+H100 = {
+    "name": b"Emulated GPU",
+    "major": 9,
+    "minor": 0,
+    "multiProcessorCount": 132,
+    "sharedMemPerBlockOptin": 227 * 1024,
+}
+_SCHEDULER_LOCK = threading.Lock()
+
+
+class KernelFaultError(AssertionError):
+    """An emulated kernel did something that hardware does not allow."""
+
+
+class Launch(NamedTuple):
+    name: str
+    blocks: int
+    device: int
+    stream: int
+
+
+class _Current(threading.local):
+    device = 0
+    stream = 0
+
+    def __init__(self):
+        self.buffers = []  # allocated since the device was last entered
+
+    @contextlib.contextmanager
+    def switched(self, **changes):
+        before = {name: getattr(self, name) for name in changes}
+        vars(self).update(changes)
+        try:
+            yield
+        finally:
+            vars(self).update(before)
+
+
+class EmulatedCupy:
+    def __init__(self):
+        self.order = ORDERS[0]
+        self.properties = dict(H100)
+        self.edit_source = lambda source: source
+        self.pick_blocks = lambda name, blocks: blocks
+        self.launches = []
+        self.current = current = _Current()
+        self.cuda = SimpleNamespace(
+            Device=lambda index: current.switched(device=index, buffers=[]),
+            Stream=SimpleNamespace(
+                from_external=lambda other: current.switched(stream=other.__cuda_stream__()[1])
+            ),
+            runtime=SimpleNamespace(getDeviceProperties=lambda index: self.properties),
+        )
+
+    def empty(self, shape, dtype):
+        buffer = Guarded(math.prod(shape) * np.dtype(dtype).itemsize)
+        self.current.buffers.append(buffer)
+        return buffer.bytes.view(dtype).reshape(shape)
+
+    def RawModule(self, *, code, options):
+        library = build.program(self.edit_source(code))
+        return SimpleNamespace(get_function=lambda name: RawKernel(self, library, name))
+
+
+class RawKernel:
+    def __init__(self, cupy, library, name):
+        self.cupy, self.name, self.device = cupy, name, cupy.current.device
+        self.entry = library[f"call_{name}"]
+        limits = (ctypes.c_int * 2).in_dll(library, f"limits_{name}")
+        self.argument_bytes, self.most_threads = limits
+        self.max_dynamic_shared_size_bytes = 48 * 1024
+
+    def __call__(self, grid, block, args, *, shared_mem):
+        cupy, (count,), (threads,), (argument,) = self.cupy, grid, block, args
+        assert cupy.current.device == self.device, "the kernel was set up on another device"
+        assert 0 < count < 2**31
+        assert 0 < threads <= self.most_threads <= 1024
+        assert threads % 32 == 0
+        assert argument.size == 1
+        assert argument.nbytes == self.argument_bytes <= 4096
+        most_shared = cupy.properties["sharedMemPerBlockOptin"]
+        assert shared_mem <= self.max_dynamic_shared_size_bytes <= most_shared
+        cupy.launches.append(Launch(self.name, count, self.device, cupy.current.stream))
+
+        blocks = cupy.pick_blocks(self.name, np.arange(count, dtype=np.uint32))
+        if cupy.order == "shuffled":
+            blocks = np.random.default_rng(0).permutation(blocks)
+        blocks = np.ascontiguousarray(blocks[::-1] if cupy.order == "descending" else blocks)
+        shared, argument = Guarded(max(shared_mem, 1)), argument.copy()
+        with _SCHEDULER_LOCK:
+            failure = build.scheduler().emulated_launch(
+                self.entry,
+                argument.ctypes.data,
+                blocks.ctypes.data,
+                blocks.size,
+                threads,
+                shared.bytes.ctypes.data,
+                shared_mem,
+                ORDERS.index(cupy.order),
+            )
+        if failure:
+            raise KernelFaultError(f"{self.name}: {failure.decode()}")
+        if not all(buffer.is_intact() for buffer in (shared, *cupy.current.buffers)):
+            raise KernelFaultError(f"{self.name} wrote beside a buffer")

@@ -1,0 +1,78 @@
+"""A variant is compared with the portable path once, and not used if they disagree."""
+
+import warnings
+
+import numpy as np
+import pytest
+import torch
+
+import arrayattn as aa
+from arrayattn import first_use
+from arrayattn_backends import cuda as cuda_package
+from arrayattn_backends.cuda import CudaKernel
+from tests.backends import Backend
+from tests.calls import random_call
+
+
+def test_the_check_runs_once_for_each_variant_and_device(checked_gpu):
+    gpu, call = checked_gpu, random_call("softmax", width=8)
+
+    def launches(call):
+        gpu.cupy.launches.clear()
+        gpu.numpy.check(call, via=None)
+        return len(gpu.cupy.launches)
+
+    assert launches(call) > 1
+    assert launches(random_call("softmax", width=16, causal=True)) == 1
+    gpu.device = 1
+    assert launches(call) > 1
+
+
+def assert_falls_back(gpu, reason):
+    call, auto = random_call("softmax"), Backend(gpu.numpy.library, "auto")
+    with pytest.warns(RuntimeWarning, match=reason) as caught:
+        auto.check(call)
+    assert len(caught) == 1
+    gpu.cupy.launches.clear()
+    with warnings.catch_warnings(action="error"):
+        auto.check(call)
+        with pytest.raises(aa.NoKernelError, match=reason):
+            gpu.numpy.forward(call)
+    assert not gpu.cupy.launches
+
+
+@pytest.mark.parametrize("factor", [1.001, np.nan])
+@pytest.mark.parametrize(
+    ("method", "field", "reason"),
+    [("pairwise_forward", "out", "the output"), ("pairwise_backward", "k", "the gradient of k")],
+)
+def test_a_wrong_kernel_is_not_used(checked_gpu, monkeypatch, method, field, reason, factor):
+    right = getattr(CudaKernel, method)
+
+    def wrong(*args):
+        result = right(*args)
+        return result._replace(**{field: getattr(result, field) * np.float32(factor)})
+
+    monkeypatch.setattr(CudaKernel, method, wrong)
+    assert_falls_back(checked_gpu, f"{reason} differs")
+
+
+def test_missing_headers_name_what_to_install(checked_gpu):
+    def fail(**_):
+        raise RuntimeError("Failed to find CUDA headers.")
+
+    checked_gpu.cupy.RawModule = fail
+    assert_falls_back(checked_gpu, r'find CUDA headers\.\n.*pip install "\.\[cuda13\]"')
+
+
+def test_check_all_covers_each_rule_and_width(checked_gpu, monkeypatch):
+    like = torch.empty(1, dtype=torch.bfloat16)
+    monkeypatch.setattr(cuda_package, "installed", lambda: [(checked_gpu.kernels["torch"], like)])
+    results = dict(first_use.check_all())
+    assert len(results) == 6
+    assert set(results.values()) == {None}, results
+
+
+def test_check_all_is_empty_without_a_gpu(monkeypatch):
+    monkeypatch.setattr(cuda_package, "cupy_kernel", lambda: "no GPU")
+    assert first_use.check_all() == []
