@@ -125,9 +125,14 @@ class Rpc(Operation):
         size = xp.sum(xp.abs(k), axis=3, keepdims=True)
         return add_up(size, axis=2), add_up(real, axis=2) * width
 
+    def _weight(self, heads: int) -> float:
+        """The threshold is this over the mean of |K| by the released rule, and else times it."""
+        return self.lam * heads / 4 if self.released else 4 * self.lam
+
     def _threshold(self, xp: Any, size: Array, entries: Array) -> Array:
         mean, largest = nonzero(xp, size) / nonzero(xp, entries), float(xp.finfo(size.dtype).max)
-        threshold = self.lam * size.shape[1] / (4 * mean) if self.released else 4 * self.lam * mean
+        weight = self._weight(size.shape[1])
+        threshold = weight / mean if self.released else weight * mean
         return xp.where((size == 0) | (threshold > largest), largest, threshold)
 
     def pursue(
@@ -146,8 +151,12 @@ class Rpc(Operation):
             yield attention, attended, pending
 
     def output(self, engines: Engines, arrays: Arrays) -> Array:
-        for _, attended, _ in self.pursue(engines, arrays):
-            low = attended.out
+        problem = self.problem(engines, arrays)
+        if fused := engines.shortcut(problem, "pursuit_output"):
+            low = fused(problem, self.iterations, self._weight(problem.k.shape[1]), self.released)
+        else:
+            for _, attended, _ in self.pursue(engines, arrays):
+                low = attended.out
         return cast(engines.xp, low, arrays[0].dtype)
 
     def forward(self, engines: Engines, arrays: Arrays) -> Arrays:

@@ -47,6 +47,15 @@ class PursuitKernel(Protocol):
     def pursuit_backward(self, problem: Pursuit, d_cleaned: Array, d_next: Array | None) -> Pursuit:
         """The gradient of each field. `d_next` is None, for zeros, in the last iteration."""
 
+    def pursuit_output(
+        self, problem: Pairwise, iterations: int, weight: float, inverse: bool
+    ) -> Array:
+        """The last L, keeping nothing for a backward.
+
+        `problem` attends over the keys as they come, masked ones zero. With m the mean of |k|, up
+        to each row if causal, the threshold is weight·m, or weight/m if `inverse`.
+        """
+
 
 class Task(Hashable, Protocol):
     """One call of a mechanism, as an autodiff system sees it.
@@ -118,11 +127,14 @@ class Backend(Hashable, Protocol):
     def traceable(self) -> "Backend":
         """This backend, less whatever its library cannot transform."""
 
+    def uncompiled(self, function: Callable[..., Array]) -> Callable[..., Array]:
+        """The function, which keeps state, made so that a compiler does not look inside it."""
+
     def write(self, buffer: Array, start: int, tokens: Array) -> Array:
         """Store tokens along axis 2, in place where the library can."""
 
     def tracks_gradients(self, arrays: Sequence[Array]) -> bool:
-        """Whether autodiff is known to be recording any of these."""
+        """Whether autodiff or another transform is known to be following any of these."""
 
     def kernel(self, like: Array) -> Kernel | str:
         """The kernel for the device of `like`, or why there is none."""

@@ -3,7 +3,7 @@
 from functools import cache
 
 from tests.backends import Backend
-from tests.compare import assert_results_close
+from tests.compare import assert_close, assert_results_close
 from tests.libraries import LIBRARIES
 
 
@@ -18,3 +18,5 @@ def check(backend, call):
         # float64 should be right to rounding, which the suite's usual bound would not show.
         tolerance = call.tolerance(dtype) if dtype == "float32" else 1e-11
         assert_results_close(backend.run(call, dtype), expected(call), tolerance)
+        if call.mechanism == "rpc":  # without gradients, another kernel runs
+            assert_close(backend.forward(call, dtype), expected(call)["out"], tolerance)

@@ -24,6 +24,7 @@ def drawn_call(mechanism, seed):
     if perhaps():
         options["key_mask"] = rng.random((2, length)) < rng.choice([0.2, 0.9])
     if mechanism == "rpc":
+        options |= {"rule": "admm", "lam": 0.25} if perhaps() else {}
         return random_call(mechanism, **options, iterations=1 + seed % 3)
     options["kv_heads"] = 1 if perhaps() else 2
     if perhaps():

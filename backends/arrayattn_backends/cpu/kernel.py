@@ -133,6 +133,19 @@ class CpuKernel:
         extension.native.pursuit(*header, *given, k, low, pending, shared, threshold)
         return Pursuit(*self._results(k, low, pending, threshold))
 
+    def pursuit_output(
+        self, problem: Pairwise, iterations: int, weight: float, inverse: bool
+    ) -> Array:
+        assert isinstance(problem.rule, DotProduct)
+        header, dtype = self._header(problem.k, problem.k, problem.v)
+        k, v = self._view(problem.k, dtype), self._view(problem.v, dtype)
+        attention = (problem.right == 0, k, v, self._view(problem.key_mask, _BOOL))
+        out = np.empty(k.shape, dtype)
+        extension.native.rpc(
+            *header, *attention, problem.rule.scale, iterations, weight, inverse, out
+        )
+        return self._from_numpy(out)
+
     def _view(self, x: Array | None, dtype: np.dtype[Any]) -> Array:
         if x is None:
             return None

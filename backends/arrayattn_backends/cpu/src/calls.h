@@ -60,11 +60,20 @@ struct PursuitCall {
     Array d_cleaned, d_next, d_k, d_low, d_pending, d_threshold;  // present in a backward call
 };
 
+struct RpcCall {
+    PairwiseCall
+        attention;  // over the keys as they come, masked ones zero; it has no q or statistics
+    Index iterations;
+    double weight;  // the threshold is this times the mean of |k|,
+    bool inverse;   // or over it
+};
+
 // One instruction set's kernels for one dtype. Each runs backward if given a gradient.
 struct Kernels {
     void (*pairwise)(const PairwiseCall&);
     void (*factorised)(const FactorisedCall&);
     void (*pursuit)(const PursuitCall&);
+    void (*rpc)(const RpcCall&);
 };
 
 struct InstructionSet {

@@ -4,12 +4,13 @@
 #include "factorised_backward.h"
 #include "pairwise_backward.h"
 #include "pursuit.h"
+#include "rpc.h"
 
 namespace arrayattn {
 namespace {
 
 template <class T>
-constexpr Kernels kKernels{pairwise<T>, factorised<T>, pursuit<T>};
+constexpr Kernels kKernels{pairwise<T>, factorised<T>, pursuit<T>, rpc<T>};
 
 }  // namespace
 }  // namespace arrayattn

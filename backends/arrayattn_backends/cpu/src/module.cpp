@@ -228,6 +228,21 @@ void pursuit(Arguments& in) {
     run_without_gil(kernels.pursuit, call);
 }
 
+void rpc(Arguments& in) {
+    RpcCall call{};
+    PairwiseCall& attention = call.attention;
+    const Kernels& kernels = in.header(attention.threads, attention.shape);
+    const auto [B, H, Hk, Hv, Nq, N, D, Dv] = attention.shape;
+    in.require(Hk == H && Hv == H && Nq == N && Dv == D, "should give k and v one shape");
+    attention.left = N, attention.right = in.integer() ? 0 : N;
+    attention.k = in.input({B, H, N, D}), attention.v = in.input({B, H, N, D});
+    attention.key_mask = in.optional({B, N}, '?');
+    attention.scale = in.real();
+    call.iterations = in.integer(1), call.weight = in.real(), call.inverse = in.integer();
+    attention.out = in.result({B, H, N, D});
+    run_without_gil(kernels.rpc, call);
+}
+
 template <void (*Function)(Arguments&)>
 PyObject* bound(PyObject*, PyObject* const* items, Py_ssize_t count) {
     try {
@@ -259,6 +274,7 @@ PyObject* instruction_sets(PyObject*, PyObject*) {
 PyMethodDef methods[] = {method<pairwise>("pairwise"),
                          method<factorised>("factorised"),
                          method<pursuit>("pursuit"),
+                         method<rpc>("rpc"),
                          {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
                          {}};
 
