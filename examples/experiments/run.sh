@@ -48,7 +48,7 @@ filter() {
     python "$here/linear_system.py" data/system
     for case in {regular,irregular}-{clean,outliers}; do
         compare forecast --train "data/system/$case-train.csv" --test "data/system/$case-test.csv" \
-            --width 32 --heads 4 --length 64 --batch 16 --steps 500 --learning-rate 5e-3 \
+            --width 32 --heads 4 --length 64 --batch 16 --steps 400 --learning-rate 5e-3 \
             --loss huber --attention softmax rope sc-rfa rfa:learn_omega=true,learn_mu=true \
             --seeds 0 1 --out "runs/filter/$case"
     done
@@ -57,7 +57,7 @@ filter() {
 
 compare_uea() {
     compare series --train "data/uea/$1/$1_TRAIN.ts" --test "data/uea/$1/$1_TEST.ts" \
-        --width 64 --heads 4 --dropout 0.1 --batch 16 --epochs 60 --learning-rate 1e-3 \
+        --width 32 --heads 2 --dropout 0.1 --batch 16 --epochs 60 --learning-rate 3e-3 \
         --attention softmax linear agf:order=4,penalty=0.01 --seeds 0 1 2 --out "runs/uea/$1"
 }
 
@@ -68,8 +68,8 @@ uea() {
 listops() {
     python "$here/listops.py" data/listops
     compare series --train data/listops/train.tsv --test data/listops/test.tsv \
-        --width 32 --heads 2 --dropout 0 --batch 32 --steps 1000 --learning-rate 3e-3 \
-        --attention softmax linear agf:order=4,penalty=0.01 --seeds 0 1 2 --out runs/listops
+        --width 32 --heads 2 --dropout 0 --batch 32 --epochs 1 --learning-rate 3e-3 \
+        --attention softmax linear agf:order=4,penalty=0.01 --seeds 0 1 --out runs/listops
 }
 
 listops_step() {
