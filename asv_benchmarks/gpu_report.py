@@ -8,8 +8,10 @@ leaves a report of all. The exit status is 0 only if every step ended well and m
 
 import argparse
 import os
+import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +23,7 @@ BENCHMARKS = ("flash", "agf", "dense")
 _PYTEST = ("-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider")
 _MOST_WORKERS = 8  # each holds a CUDA context
 _TESTS_END = 0.65  # of the whole time
+_GRACE_SECONDS = 5
 
 
 class Outcome(NamedTuple):
@@ -33,19 +36,26 @@ def python(arguments: Sequence[str], deadline: float, threads: int | None = None
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
     if threads:
         environment["OMP_NUM_THREADS"] = environment["OPENBLAS_NUM_THREADS"] = str(threads)
+    with tempfile.TemporaryFile() as log:
+        command = [sys.executable, "-u", *arguments]
+        process = subprocess.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=log)
+        in_time = _ends_within(process, deadline - time.monotonic())
+        if not in_time:
+            process.send_signal(signal.SIGINT)  # pytest then prints what has failed so far
+            if not _ends_within(process, _GRACE_SECONDS):
+                process.kill()
+                process.wait()
+        log.seek(0)
+        text = log.read().decode(errors="replace")
+    return Outcome(in_time and process.returncode == 0, text if in_time else f"{text}\nOUT OF TIME")
+
+
+def _ends_within(process: "subprocess.Popen[bytes]", seconds: float) -> bool:
     try:
-        done = subprocess.run(
-            [sys.executable, "-u", *arguments],
-            cwd=ROOT,
-            env=environment,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            timeout=max(deadline - time.monotonic(), 0.1),
-            check=False,
-        )
-    except subprocess.TimeoutExpired as late:
-        return Outcome(False, (late.output or b"").decode(errors="replace") + "\nOUT OF TIME")
-    return Outcome(done.returncode == 0, done.stdout.decode(errors="replace"))
+        process.wait(max(seconds, 0))
+    except subprocess.TimeoutExpired:
+        return False
+    return True
 
 
 def run_tests(deadline: float, pytest: Sequence[str] = _PYTEST) -> Outcome:
@@ -82,7 +92,7 @@ def write_report(output: Path, seconds: float) -> bool:
         output.write_text("\n\n".join(sections) + "\n", encoding="utf-8")
         return outcome.passed
 
-    tests_end, end = start + _TESTS_END * seconds, start + seconds - 5
+    tests_end, end = start + _TESTS_END * seconds, start + seconds - 2 * _GRACE_SECONDS
     measure = ["-m", "asv_benchmarks.gpu_targets"]
     if not record("Device", python([*measure, "device"], tests_end)):
         return False

@@ -73,6 +73,13 @@ def test_check_all_covers_each_rule_and_width(checked_gpu, monkeypatch):
     assert set(results.values()) == {None}, results
 
 
+def test_every_device_is_described_and_offered_for_checking(gpu, monkeypatch):
+    monkeypatch.setattr(cuda_package, "cupy_kernel", lambda: gpu.kernels["numpy"])
+    monkeypatch.setattr(cuda_package, "torch_kernel", lambda: "no GPU")
+    assert cuda_package.describe() == "Emulated GPU (sm_90), Emulated GPU (sm_90)"
+    assert [x.dtype for _, x in cuda_package.installed()] == [np.float32, np.float16] * 2
+
+
 def test_check_all_is_empty_without_a_gpu(monkeypatch):
     monkeypatch.setattr(cuda_package, "cupy_kernel", lambda: "no GPU")
     assert first_use.check_all() == []

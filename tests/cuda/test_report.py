@@ -23,9 +23,10 @@ def test_each_benchmark_checks_and_then_runs_the_kernels(gpu, monkeypatch, name,
         list(getattr(TINY, name)())
 
 
-def test_a_step_that_hangs_is_stopped_and_keeps_its_output():
-    code = "import time; print('begun'); time.sleep(600)"
-    outcome = gpu_report.python(["-c", code], deadline=time.monotonic() + 1.5)
+def test_a_step_that_hangs_is_stopped(monkeypatch):
+    monkeypatch.setattr(gpu_report, "_GRACE_SECONDS", 0.1)
+    code = "import signal, time; signal.signal(signal.SIGINT, signal.SIG_IGN); time.sleep(600)"
+    outcome = gpu_report.python(["-c", code], deadline=time.monotonic() + 0.5)
     assert not outcome.passed
     assert outcome.text.endswith("OUT OF TIME")
 

@@ -38,7 +38,7 @@ def installed() -> Iterator[tuple[CudaKernel, Array]]:
     cupy = kernel.runtime.cupy
     for index in range(cupy.cuda.runtime.getDeviceCount()):
         with cupy.cuda.Device(index):
-            arrays = [cupy.empty(1, dtype) for dtype in ("float32", "float16")]
+            arrays = [cupy.empty((1,), dtype) for dtype in ("float32", "float16")]
         yield from ((kernel, array) for array in arrays)
 
     if importlib.util.find_spec("torch") and not isinstance(kernel := torch_kernel(), str):

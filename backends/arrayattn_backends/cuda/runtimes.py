@@ -142,9 +142,10 @@ class TorchRuntime(Runtime):
     def stream(self, index: int) -> AbstractContextManager[Any]:
         # Torch's stream 0 is the legacy default, but CuPy can be set to read 0 as per-thread.
         pointer = self.torch.cuda.current_stream(index).cuda_stream or _LEGACY_DEFAULT_STREAM
-        stream: AbstractContextManager[Any]
-        if hasattr(self.cupy.cuda.Stream, "from_external"):
-            stream = self.cupy.cuda.Stream.from_external(_StreamHandle(pointer))
-        else:  # CuPy 13
-            stream = self.cupy.cuda.ExternalStream(pointer)
+        cuda = self.cupy.cuda
+        stream: AbstractContextManager[Any] = (
+            cuda.Stream.from_external(_StreamHandle(pointer))
+            if hasattr(cuda.Stream, "from_external")
+            else cuda.ExternalStream(pointer)  # CuPy 13
+        )
         return stream

@@ -64,7 +64,9 @@ class EmulatedCupy:
             Stream=SimpleNamespace(
                 from_external=lambda other: current.switched(stream=other.__cuda_stream__()[1])
             ),
-            runtime=SimpleNamespace(getDeviceProperties=lambda index: self.properties),
+            runtime=SimpleNamespace(
+                getDeviceCount=lambda: 2, getDeviceProperties=lambda index: self.properties
+            ),
         )
 
     def empty(self, shape, dtype):
