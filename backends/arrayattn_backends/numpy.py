@@ -41,5 +41,5 @@ class NumpyBackend(StandardBackend):
         return f"{np.__version__}, cpu"
 
 
-# NumPy 2.1 follows the standard in all that we use, and the compatibility layer is slow to import.
+# NumPy 2.2 follows the standard in all that we use, and the compatibility layer is slow to import.
 BACKEND: Backend = NumpyBackend("numpy", np, np.ndarray)
