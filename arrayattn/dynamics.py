@@ -7,7 +7,7 @@ import numpy as np
 
 from arrayattn.arguments import check_kind
 from arrayattn.dispatch import NUMPY, backend_of
-from arrayattn.engines.arrays import at_least
+from arrayattn.engines.arrays import at_least, softplus
 from arrayattn.options import count, flag, is_number, number
 from arrayattn_backends.problems import Array
 
@@ -107,20 +107,16 @@ def _map_positive(name: str, fields: Dynamics, convert: Callable[..., Array]) ->
     return fields._replace(**converted)
 
 
-def _softplus(xp: Any, x: Array) -> Array:
-    return xp.logaddexp(x, xp.zeros_like(x))
-
-
 def constrain_dynamics(raw: Dynamics) -> Dynamics:
     """Valid dynamics from any real numbers, for fitting by gradient descent.
 
     `omega` stays as it is, `gamma2` is 0.01 + softplus(raw), and the others are softplus(raw).
     """
-    return _map_positive("raw", raw, lambda xp, x, floor, _: floor + _softplus(xp, x))
+    return _map_positive("raw", raw, lambda xp, x, floor, _: floor + softplus(xp, x))
 
 
 def constrain_dynamics_backward(raw: Dynamics, cotangent: Dynamics) -> Dynamics:
-    slopes = _map_positive("raw", raw, lambda xp, x, *_: xp.exp(-_softplus(xp, -x)))
+    slopes = _map_positive("raw", raw, lambda xp, x, *_: xp.exp(-softplus(xp, -x)))
     as_dynamics("cotangent", cotangent)
     for name, x, d in zip(Dynamics._fields, raw, cotangent, strict=True):
         expected, found = (tuple(getattr(y, "shape", ())) for y in (x, d))

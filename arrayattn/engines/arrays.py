@@ -37,6 +37,12 @@ def sigmoid(xp: Any, x: Array) -> Array:
     return xp.sigmoid(x) if hasattr(xp, "sigmoid") else 0.5 + 0.5 * xp.tanh(0.5 * x)
 
 
+def softplus(xp: Any, x: Array) -> Array:
+    if hasattr(xp, "nn"):  # torch, whose logaddexp overflows past 88 on Apple GPUs
+        return xp.nn.functional.softplus(x, threshold=40)
+    return xp.logaddexp(x, xp.zeros_like(x))
+
+
 def feature_softmax(xp: Any, x: Array) -> Array:
     """Softmax over the last axis of finite numbers."""
     return xp.softmax(x, -1) if hasattr(xp, "softmax") else softmax(xp, x, -1)

@@ -4,6 +4,7 @@ A time is held as the sum of a few floats along a last axis, its *parts*. Float3
 Unix times a minute apart, and loses a phase's last digits after a few turns.
 """
 
+import itertools
 import math
 from typing import Any
 
@@ -13,31 +14,29 @@ from arrayattn.engines.arrays import cast
 from arrayattn_backends.problems import Array
 from arrayattn_backends.protocols import Backend
 
-_DIGIT = 2**24  # float32 holds every integer up to here
+_DIGIT_BITS = 24  # float32 holds every integer of this many bits
 
 
 def exact_parts(backend: Backend, times: Array, dtype: Any) -> Array:
     """Split times of any dtype into two float64 or three float32 parts, losing nothing."""
-    xp, parts = backend.xp, []
-    count = 2 if dtype == xp.float64 else 3
+    xp, count = backend.xp, 2 if dtype == backend.xp.float64 else 3
+    parts: list[Array] = []
     if backend.kind(times) == "integer":
-        if xp.iinfo(times.dtype).bits < 32:
-            times = xp.astype(times, xp.int32)
-        for place in range(count - 1):
-            # Digits of the magnitude: those of a small negative number would be huge.
-            digit = xp.sign(times) * (xp.abs(times) % _DIGIT)
-            parts.append(xp.astype(digit, dtype) * float(_DIGIT**place))
-            times = (times - digit) // _DIGIT
-        parts = [xp.astype(times, dtype) * float(_DIGIT ** (count - 1)), *parts[::-1]]
+        for place in range(_DIGIT_BITS, xp.iinfo(times.dtype).bits, _DIGIT_BITS)[: count - 1]:
+            # The remainder towards zero. On Apple GPUs, torch takes % and abs through float32.
+            digit = times & (2**place - 1)
+            digit = xp.where((times < 0) & (digit != 0), digit - 2**place, digit)
+            parts.insert(0, xp.astype(digit, dtype))
+            times = times - digit
+        parts.insert(0, xp.astype(times, dtype))
     elif dtype == xp.float64 or times.dtype != xp.float64:
-        parts = [cast(xp, times, dtype)]
-        parts += [xp.zeros_like(parts[0])] * (count - 1)
+        parts.append(cast(xp, times, dtype))
     else:
         with backend.scope(times):  # padding may hold anything
             for _ in range(count):
                 parts.append(xp.astype(times, dtype))
                 times = times - xp.astype(parts[-1], times.dtype)
-    return xp.stack(parts, axis=-1)
+    return xp.stack(parts + [xp.zeros_like(parts[0])] * (count - len(parts)), axis=-1)
 
 
 def positions(backend: Backend, start: int, stop: int, like: Array) -> Array:
@@ -93,58 +92,56 @@ def gaps(xp: Any, query_times: Array, key_times: Array, dtype: Any) -> Array:
     return xp.abs(cast(xp, difference, dtype))
 
 
-def _halves(xp: Any, x: Array) -> tuple[Array, Array]:
-    """Split float32 into two 12-bit numbers, whose products are exact.
-
-    Rounding does it, since a compiler's fused multiply-add would undo Veltkamp's splitting.
-    """
-    size = xp.abs(x)
-    unit = 2.0 ** (xp.floor(xp.log2(xp.where(size < 1e-30, 1e-30, size))) - 11)
-    leading = xp.round(x / unit) * unit
+def _halves(x: Array) -> tuple[Array, Array]:
+    """Split float32 into two 12-bit numbers, whose products are exact (Veltkamp)."""
+    # Not x * 4097: a compiler could fuse that product into the subtractions, and skip its rounding.
+    scaled = x * 4096 + x
+    leading = scaled - (scaled - x)
     return leading, x - leading
 
 
 def _turns_in_float32(xp: Any, times: Array, omega: Array, omega_error: Array | float) -> Array:
     """ω·t/2π, less whole turns, from products that float32 holds exactly."""
-    # 1/2π = 2608/2¹⁴ − 3221/2²⁷ + rest. Whole numbers survive being printed into a compiled kernel.
-    rest = 1 / math.tau - 2608 / 2**14 + 3221 / 2**27
-    leading, trailing = _halves(xp, omega)
-    unit = 2.0**-14
-    rate, first_error = _two_sum(leading * 2608 * unit, trailing * 2608 * unit)
-    rate, second_error = _two_sum(rate, leading * -3221 * unit / 2**13)
-    rate_error = first_error + second_error - trailing * (3221 / 2**27)
+    # 1/2π = 2608/2¹⁴ − 3321/2²⁷ + rest. Whole numbers survive being printed into a compiled kernel.
+    rest = 1 / math.tau - 2608 / 2**14 + 3321 / 2**27
+    leading, trailing = _halves(omega)
+    rate, first_error = _two_sum(leading * 2608 / 2**14, trailing * 2608 / 2**14)
+    rate, second_error = _two_sum(rate, leading * -3321 / 2**14 / 2**13)
+    rate_error = first_error + second_error - trailing * (3321 / 2**27)
     rate_error = rate_error + omega * rest + omega_error / math.tau
 
     time, time_error = times[:, None, :, 0:1], times[:, None, :, 1:2]
     turns = time * rate_error + time_error * rate
-    for time_half in _halves(xp, time):
-        for rate_half in _halves(xp, rate):
-            product = time_half * rate_half
-            turns = turns + (product - xp.round(product))
+    for time_half, rate_half in itertools.product(_halves(time), _halves(rate)):
+        product = time_half * rate_half
+        turns = turns + (product - xp.round(product))
     return turns
+
+
+def _narrowed(backend: Backend, omega: Array, like: Array) -> tuple[Array, Array | float]:
+    """ω in float32 beside `like`, and what that leaves out."""
+    xp = backend.xp
+    if not backend.owns(omega):
+        both = np.stack([omega, omega - omega.astype(np.float32)])
+        both = backend.from_numpy(both, like, xp.float32)
+        return both[0, ...], both[1, ...]
+    narrow = cast(xp, omega, xp.float32)
+    return narrow, xp.astype(omega - narrow, xp.float32) if omega.dtype == xp.float64 else 0.0
 
 
 def phases(backend: Backend, times: Array, omega: Array, dtype: Any) -> tuple[Array, Array]:
     """cos and sin of ω·t, shape (B, H, N, d), from `elapsed` times and (H, d) frequencies.
 
-    `omega` may be a float64 NumPy array on any backend.
+    Beside float32 times, `omega` may be a float64 NumPy array on any backend.
     """
     xp = backend.xp
-    omega_error: Array | float = 0.0
-    if not backend.owns(omega):
-        if times.dtype != xp.float64:
-            error = omega - omega.astype(np.float32)
-            omega_error = backend.from_numpy(error, times, times.dtype)[None, :, None, :]
-        omega = backend.from_numpy(omega, times, times.dtype)
     if times.dtype == xp.float64:
         angle = times[:, None, :, :] * cast(xp, omega, xp.float64)[None, :, None, :]
         if dtype == xp.float64:
             return xp.cos(angle), xp.sin(angle)
         turns = angle / math.tau
     else:
-        narrow = cast(xp, omega, xp.float32)
-        if omega.dtype == xp.float64:
-            omega_error = xp.astype(omega - narrow, xp.float32)[None, :, None, :]
-        turns = _turns_in_float32(xp, times, narrow[None, :, None, :], omega_error)
+        narrow, error = _narrowed(backend, omega[None, :, None, :], times)
+        turns = _turns_in_float32(xp, times, narrow, error)
     angle = cast(xp, (turns - xp.round(turns)) * math.tau, dtype)
     return xp.cos(angle), xp.sin(angle)

@@ -118,18 +118,24 @@ class RoPE(Layer):
         self.time_scale = number("time_scale", time_scale, above=0)
 
     def _call(self, tokens: Tokens, context: Context) -> BoundCall:
+        (key_mask, times, start), unit, k = context, self.time_scale, tokens["k"]
+        if times is None:
+            key_mask, unit = None, 1.0
+            if start:  # as an array, since a compiler would trace again for each new option
+                backend = backend_of(k=k)
+                times = backend.xp.arange(start, start + k.shape[2], device=backend.device(k))
+
         def turn(x: Array) -> Array:
             return rope_in_layer(
                 x,
-                times=context.times,
-                key_mask=context.key_mask,
-                start=context.start,
-                time_scale=self.time_scale,
+                times=times,
+                key_mask=key_mask,
+                time_scale=unit,
                 base=self.base,
                 pairing=self.pairing,
             )
 
-        args = turn(tokens["q"]), turn(tokens["k"]), tokens["v"]
+        args = turn(tokens["q"]), turn(k), tokens["v"]
         return BoundCall(softmax_attention, args, {"window": self.window})
 
 

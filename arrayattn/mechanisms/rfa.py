@@ -11,7 +11,7 @@ from arrayattn.cache import Cache
 from arrayattn.call import Call, mechanism
 from arrayattn.dispatch import Engines
 from arrayattn.dynamics import Dynamics, as_dynamics
-from arrayattn.engines.arrays import cast, nonzero, repeat_heads, sum_to, widen
+from arrayattn.engines.arrays import cast, nonzero, repeat_heads, softplus, sum_to, widen
 from arrayattn.engines.robust_filter import far_logit, per_head
 from arrayattn.engines.rotation import rotate
 from arrayattn.engines.times import elapsed, first_unmasked, phases, positions
@@ -187,18 +187,19 @@ def _near_share(
     xp, q, key_mask = engines.xp, problem.q, problem.key_mask
     (batch, _, queries, _), keys = q.shape, problem.k.shape[2]
     assert cache.horizon is not None
+    horizon = min(cache.horizon, keys)
     # Counts stay integers, which float32 would stop adding to at 2²⁴.
     like = {"dtype": xp.int32, "device": engines.backend.device(q)}
     real = xp.ones((batch, keys), **like) if key_mask is None else xp.astype(key_mask, xp.int32)
     dropped = cache.fixed.get("dropped", xp.zeros((batch, 1), **like))
     before = xp.concat([dropped, dropped + xp.cumulative_sum(real, axis=1, dtype=xp.int32)], axis=1)
-    leaving = max(keys - cache.horizon, 0)
+    leaving = keys - horizon
     cache.fixed["dropped"] = before[:, leaving : leaving + 1] + 0
-    first_near = xp.arange(keys - queries, keys, device=like["device"]) - cache.horizon
+    first_near = xp.arange(keys - queries, keys, device=like["device"]) - horizon
     far_keys = xp.take(before, xp.where(first_near < 0, 0, first_near), axis=1)
 
     far_count = xp.astype(far_keys, q.dtype)[:, None, :, None]
     logit = far_logit(xp, q, per_head(rule.noise), rule.student)
     log_ratio = logit - near.peak[..., None] + xp.log(nonzero(xp, far_count))
     log_ratio = log_ratio - xp.log(nonzero(xp, near.total[..., None]))
-    return xp.where(far_count == 0, 1.0, xp.exp(-xp.logaddexp(log_ratio, xp.zeros_like(logit))))
+    return xp.where(far_count == 0, 1.0, xp.exp(-softplus(xp, log_ratio)))

@@ -1,5 +1,6 @@
 """Rotary position embedding (Su et al. 2021, arXiv 2104.09864)."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,7 +30,7 @@ def rope(
             float64 whatever the dtype of x, and a NumPy array on any backend. No gradient.
         pairing: "halves" pairs feature c with c + D/2, and "adjacent" pairs 2c with 2c + 1.
     """
-    return _check(x, "positions", positions, None, 0, 1.0, base, pairing)
+    return _check(x, "positions", positions, None, 1.0, base, pairing)
 
 
 @mechanism
@@ -38,13 +39,12 @@ def rope_in_layer(
     *,
     times: Array | None,
     key_mask: Array | None,
-    start: int,
     time_scale: float,
     base: float,
     pairing: str,
 ) -> Call:
-    """`rope` at times/time_scale, ignoring padding's times, or at start, start + 1, ..."""
-    return _check(x, "times", times, key_mask, start, time_scale, base, pairing)
+    """`rope` at times/time_scale, ignoring padding's times."""
+    return _check(x, "times", times, key_mask, time_scale, base, pairing)
 
 
 def _check(
@@ -52,7 +52,6 @@ def _check(
     name: str,
     positions: Array | None,
     key_mask: Array | None,
-    start: int,
     unit: float,
     base: float,
     pairing: str,
@@ -62,28 +61,30 @@ def _check(
     arguments.times(name, positions, "x")
     arguments.key_mask(key_mask, "x")
     adjacent = choice("pairing", pairing, PAIRINGS) == "adjacent"
-    return Call(Rotary(number("base", base, above=0), adjacent, start, unit), arguments)
+    return Call(Rotary(number("base", base, above=0), adjacent, unit), arguments)
 
 
 @dataclass(frozen=True)
 class Rotary(Operation):
     base: float
     adjacent: bool
-    start: int
     unit: float
 
     differentiable = 1
 
     def _turn(self, engines: Engines, x: Array, arrays: Arrays, direction: int) -> Array:
         xp, backend, (_, given, key_mask) = engines.xp, engines.backend, arrays
-        if engines.impl == "blank":
+        if engines.impl == "blank" or 0 in x.shape:
             return xp.zeros_like(x)
         length, width = x.shape[2:]
-        omega = direction * self.base ** (-np.arange(0, width, 2) / width)
         if given is None:
-            positions = times.positions(backend, self.start, self.start + length, x)
+            positions = times.positions(backend, 0, length, x)
         else:
-            positions, omega = times.elapsed(xp, given, key_mask=key_mask), omega / self.unit
+            positions = times.elapsed(xp, given, key_mask=key_mask)
+        # Frequencies need float64. A device that has it makes them, since a copy would stall it.
+        maker, device = (xp, backend.device(x)) if positions.dtype == xp.float64 else (np, None)
+        pairs = maker.arange(width // 2, dtype=maker.float64, device=device)
+        omega = maker.exp(pairs * (-2 * math.log(self.base) / width)) * (direction / self.unit)
         wide = widen(xp, x)
         cos, sin = times.phases(backend, positions, omega[None, :], wide.dtype)
         return cast(xp, rotate(xp, wide, cos, sin, adjacent=self.adjacent), x.dtype)
