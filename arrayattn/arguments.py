@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from arrayattn.dispatch import NUMPY, backend_of, type_name
-from arrayattn.engines.arrays import cast, sum_to, working_dtype
+from arrayattn.engines.arrays import cast, sum_to, widen, working_dtype
 from arrayattn.engines.times import exact_parts
 from arrayattn.options import is_number
 from arrayattn_backends.problems import Array
@@ -44,6 +44,7 @@ class Arguments:
         self.backend = backend = backend_of(**data)
         self.xp = backend.xp
         self.lead_name, self.lead = next(iter(data.items()))
+        self.device = backend.device(self.lead)
         self.arrays: list[Array] = []
         self.sources: list[Source] = []
         self.shapes: dict[str, Shape] = {}  # (heads, length, width)
@@ -70,10 +71,9 @@ class Arguments:
                 f"like {self.lead_name}{hint}"
             )
         check_kind(backend.kind(x), name, x, kinds)
-        if x is not self.lead and backend.device(x) != backend.device(self.lead):
+        if x is not self.lead and backend.device(x) != self.device:
             raise ValueError(
-                f"{name} is on device {backend.device(x)}, but {self.lead_name} is on "
-                f"{backend.device(self.lead)}"
+                f"{name} is on device {backend.device(x)}, but {self.lead_name} is on {self.device}"
             )
 
     def _measure(self, name: str, shape: Shape) -> None:
@@ -99,6 +99,8 @@ class Arguments:
     def _add_batched(self, name: str, x: Array, tail: Shape, shareable: bool = False) -> None:
         """Add x as (B, *tail), or as (1, *tail) if it is `shareable` and the same for all."""
         xp, shape, batch = self.xp, tuple(x.shape), self.batch
+        if len(batch) == 1 and shape == batch + tail:  # the usual case, in a small call's hot path
+            return self._add(Source(name, x, shape, shape), x)
         own_batch = shape[: max(len(shape) - len(tail), 0)]
         if shareable and math.prod(own_batch) == 1:
             batch = own_batch
@@ -106,7 +108,7 @@ class Arguments:
         if own_batch != batch:
             x = xp.broadcast_to(xp.reshape(x, source.lifted), source.spread)
         flat = (math.prod(batch), *tail)
-        self._add(source, x if tuple(x.shape) == flat else xp.reshape(x, flat))
+        return self._add(source, x if tuple(x.shape) == flat else xp.reshape(x, flat))
 
     def require_same(self, axis: str, first: str, second: str) -> None:
         index = ("heads", "length", "width").index(axis)
@@ -185,7 +187,7 @@ class Arguments:
         xp, shape = self.xp, (self.heads, *tail)
         dtype = working_dtype(xp, self.lead.dtype)
         if not self.backend.owns(x) and is_number(x) and not tail:
-            filled = xp.full(shape, float(x), dtype=dtype, device=self.backend.device(self.lead))
+            filled = xp.full(shape, float(x), dtype=dtype, device=self.device)
             return self._add(Source(name, x, (), shape), filled)
         self._check(name, x, "float")
         found = tuple(x.shape)
@@ -224,7 +226,8 @@ class Arguments:
     def restore_gradient(self, source: Source, gradient: Array) -> Array:
         """The gradient of an engine's array, as the gradient of what the caller passed."""
         xp = self.xp
-        gradient = sum_to(xp, xp.reshape(gradient, source.spread), source.lifted)
+        if source.spread != source.lifted:
+            gradient = sum_to(xp, xp.reshape(widen(xp, gradient), source.spread), source.lifted)
         if not self.backend.owns(source.value):
             return gradient
         return cast(xp, xp.reshape(gradient, tuple(source.value.shape)), source.value.dtype)

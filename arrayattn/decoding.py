@@ -69,11 +69,17 @@ def decode(
     if not options.setdefault("causal", True):
         raise ValueError("decoding is causal, but causal=False was given")
     call = prepare(function, *args, **options)
+    return call.arguments.backend.uncompiled(_step)(call, state)
+
+
+def _step(call: Call, state: DecodeState) -> Array:
     arguments, backend = call.arguments, call.arguments.backend
     arguments.require_same("length", "k", arguments.lead_name)
     _check_against_state(call, state)
     if backend.tracks_gradients(arguments.arrays):
-        raise RuntimeError("decoding has no gradients: call it under torch.no_grad()")
+        raise RuntimeError(
+            "decoding has no gradients: call it under torch.no_grad(), and outside torch.func"
+        )
 
     cache = state._cache.draft()
     with backend.scope(arguments.lead):
@@ -84,6 +90,8 @@ def decode(
 
 
 def _nbytes(x: Array) -> int:
+    if hasattr(x, "nbytes"):  # not in the standard, but CuPy's finfo lacks bfloat16
+        return int(x.nbytes)
     backend = backend_of(x=x)
     kind = backend.kind(x)
     info = backend.xp.finfo if kind == "float" else backend.xp.iinfo
@@ -101,8 +109,9 @@ def _description(call: Call) -> dict[str, object]:
     return {
         "mechanism": type(call.operation).__name__,
         "library": arguments.backend.name,
-        "device": arguments.backend.device(arguments.lead),
-        "dtype": arguments.lead.dtype,
+        # As text, since not every library can copy or pickle these.
+        "device": str(arguments.device),
+        "dtype": str(arguments.lead.dtype),
         "batch shape": arguments.batch,
         "heads and widths": {name: shape[::2] for name, shape in arguments.shapes.items()},
         "set of arrays": given - {"key_mask", "query_times"},

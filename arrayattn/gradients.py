@@ -4,10 +4,13 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from arrayattn.call import is_mechanism, prepare
 from arrayattn.dispatch import type_name
 from arrayattn.dynamics import Dynamics, constrain_dynamics, constrain_dynamics_backward
 from arrayattn.engines.arrays import cast
+from arrayattn.operation import BoundOperation
 from arrayattn_backends.problems import Array
 
 Pullback = Callable[[Any], tuple[Any, ...]]
@@ -36,7 +39,8 @@ def vjp(
         )
 
     call = prepare(function, *args, **options)
-    task, arguments = call.task(), call.arguments
+    arguments = call.arguments
+    task = _followable(call.task(), arguments.arrays)
     sources = [x for x in arguments.sources[: task.differentiable] if x.value is not None]
     available = list(dict.fromkeys(source.name.partition(".")[0] for source in sources))
     for name in named:
@@ -46,7 +50,9 @@ def vjp(
 
     def pullback(cotangent: Array) -> tuple[Any, ...]:
         backend, xp = arguments.backend, arguments.xp
-        if not (backend.owns(cotangent) or type(cotangent) is type(out)):
+        if isinstance(cotangent, np.generic):  # as arithmetic on a result with no axes gives
+            cotangent = np.asarray(cotangent)
+        if not backend.owns(cotangent):
             raise TypeError(f"cotangent is {type_name(cotangent)}, but must be like the result")
         if backend.kind(cotangent) != "float":
             raise TypeError(f"cotangent must be real floating point, not {cotangent.dtype}")
@@ -54,20 +60,25 @@ def vjp(
         if (found := (tuple(cotangent.shape), backend.device(cotangent))) != expected:
             raise ValueError(f"cotangent has shape and device {found}; expected {expected}")
         flat = xp.reshape(cast(xp, cotangent, out.dtype), tuple(results[0].shape))
-        gradients = [x for x in task.backward(arguments.arrays, results, flat) if x is not None]
+        gradients = _followable(task, [flat]).backward(arguments.arrays, results, flat)
+        given = [x for x in gradients if x is not None]
         by_name = {
             source.name: arguments.restore_gradient(source, gradient)
-            for source, gradient in zip(sources, gradients, strict=True)
+            for source, gradient in zip(sources, given, strict=True)
         }
         if "dynamics" in available:
             by_name["dynamics"] = Dynamics(*(by_name[f"dynamics.{x}"] for x in Dynamics._fields))
         return tuple(by_name[name] for name in wanted)
 
-    if arguments.backend.tracks_gradients(arguments.arrays):
-        # A kernel's results would look like constants to autograd.
-        if call.impl == "fused":
-            raise ValueError('autograd cannot follow vjp with impl="fused": detach the inputs')
-        task = task.traceable()
     results = task.forward(arguments.arrays)
     out = arguments.unflatten(results[0])
     return out, pullback
+
+
+def _followable(task: BoundOperation, arrays: Sequence[Array]) -> BoundOperation:
+    """The portable task if autodiff follows these arrays: it takes a kernel's for constants."""
+    if not task.backend.tracks_gradients(arrays):
+        return task
+    if task.impl == "fused":
+        raise ValueError('autograd cannot follow vjp with impl="fused": detach the inputs')
+    return task.traceable()

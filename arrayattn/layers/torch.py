@@ -17,7 +17,8 @@ class _Module(Layer, torch.nn.Module):
         self.add_module(name, torch.nn.Linear(inputs, outputs, bias))
 
     def add_array(self, name: str, start: Array, *, learned: bool) -> None:
-        tensor = torch.tensor(start, dtype=torch.get_default_dtype())
+        dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
+        tensor = torch.tensor(start, dtype=dtype)
         if learned:
             self.register_parameter(name, torch.nn.Parameter(tensor))
         else:

@@ -118,6 +118,11 @@ def agf_orthogonality(u: Array, k: Array, *, key_mask: Array | None = None) -> C
     return Call(Orthogonality(), arguments)
 
 
+def _entries(x: Array) -> int:
+    """The divisor of a batch item's mean, such that the mean of nothing is zero."""
+    return max(math.prod(x.shape[1:]), 1)
+
+
 @dataclass(frozen=True)
 class Orthogonality(Operation):
     differentiable = 2
@@ -135,14 +140,13 @@ class Orthogonality(Operation):
 
     def forward(self, engines: Engines, arrays: Arrays) -> Arrays:
         xp = engines.xp
-        u, k = (xp.mean(xp.abs(x[1]), axis=(1, 2, 3)) for x in self._factors(engines, arrays))
+        errors = [error for _, error, _ in self._factors(engines, arrays)]
+        u, k = (xp.sum(xp.abs(error), axis=(1, 2, 3)) / _entries(error) for error in errors)
         return (cast(xp, u + k, arrays[0].dtype),)
 
     def backward(self, engines: Engines, arrays: Arrays, results: Arrays, d_out: Array) -> Arrays:
         xp, gradients = engines.xp, []
         for factor, error, axis in self._factors(engines, arrays):
-            weight = widen(xp, d_out)[:, None, None, None] * (
-                2 / max(math.prod(error.shape[1:]), 1)
-            )
+            weight = widen(xp, d_out)[:, None, None, None] * (2 / _entries(error))
             gradients.append(softmax_backward(xp, factor, factor @ (xp.sign(error) * weight), axis))
         return gradients

@@ -56,6 +56,9 @@ class StandardBackend:
     def traceable(self) -> Backend:
         return self
 
+    def uncompiled(self, function: Callable[..., Array]) -> Callable[..., Array]:
+        return function
+
     def write(self, buffer: Array, start: int, tokens: Array) -> Array:
         buffer[:, :, start : start + tokens.shape[2], :] = tokens
         return buffer

@@ -1,11 +1,12 @@
 """The PyTorch adapter."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import array_api_compat.torch
 import torch
+from torch.overrides import has_torch_function_unary
 
 from arrayattn_backends.cpu import CpuKernel
 from arrayattn_backends.problems import Array
@@ -19,6 +20,13 @@ _KINDS = {
     **dict.fromkeys([torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64], "integer"),
     torch.bool: "bool",
 }
+_PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+
+
+def _is_under_make_fx() -> bool:
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # slow to import
+
+    return get_proxy_mode() is not None
 
 
 def _to_numpy(x: torch.Tensor) -> Array:
@@ -53,10 +61,26 @@ class TorchBackend(StandardBackend):
             return torch.autocast(device, enabled=False)
         return nullcontext()
 
+    def uncompiled(self, function: Callable[..., Array]) -> Callable[..., Array]:
+        return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+
+    def write(self, buffer: Array, start: int, tokens: Array) -> Array:
+        if buffer.is_inference() and not torch.is_inference_mode_enabled():
+            buffer = buffer.clone()  # what inference mode made is read-only outside it
+        return super().write(buffer, start, tokens)
+
     def tracks_gradients(self, arrays: Sequence[Array]) -> bool:
-        return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in arrays)
+        if torch.is_grad_enabled():
+            for x in arrays:
+                if x is not None and x.requires_grad:
+                    return True
+        return is_transformed(arrays)
 
     def kernel(self, like: Array) -> Kernel | str:
+        if has_torch_function_unary(like) and _is_under_make_fx():
+            return "make_fx is recording, and it would take a kernel's result for a constant"
+        if type(like).__torch_dispatch__ is not _PLAIN_DISPATCH:
+            return f"a kernel reads plain memory, which a {type(like).__name__} may not have"
         if like.is_cpu:
             return _CPU_KERNEL
         if like.is_cuda:
@@ -68,7 +92,9 @@ class TorchBackend(StandardBackend):
     def run(self, task: Task, arrays: Sequence[Array]) -> Array:
         if torch.compiler.is_compiling():
             return run_in_graph(task, arrays)
-        if self.tracks_gradients(arrays) or is_transformed(arrays):
+        if torch.jit.is_tracing():  # it would record a kernel's result as a constant
+            raise RuntimeError("torch.jit.trace cannot record this: use torch.compile or export")
+        if self.tracks_gradients(arrays):
             return run_recorded(task, arrays)
         return task.output(arrays)
 
