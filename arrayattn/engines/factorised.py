@@ -10,11 +10,12 @@ from typing import Any
 from arrayattn.engines import factors
 from arrayattn.engines.arrays import group_heads, hide, lowest, sum_to, ungroup_heads, widen
 from arrayattn.engines.causal_block import CausalBlock
-from arrayattn.engines.tiles import join
+from arrayattn.engines.tiles import join, spans
 from arrayattn_backends.problems import Array, Factorised, FactorisedGradients, Summary
 from arrayattn_backends.protocols import Backend
 
-_CPU_BLOCK, _ACCELERATOR_BLOCK = 128, 1024
+_CPU_BLOCK, _ACCELERATOR_BLOCK = 128, 1024  # tokens in a block of the causal form
+_CPU_STRIP = 2**18  # elements in a strip of the whole form, so that its passes stay in cache
 
 
 class _Operands:
@@ -96,12 +97,19 @@ def _read_backward(xp: Any, summary: Summary, left: Array, d_total: Array, d_out
 def _blocks(backend: Backend, problem: Factorised) -> list[slice]:
     """Spans that cover the tokens, each a power of two long."""
     longest = _ACCELERATOR_BLOCK if backend.on_accelerator(problem.q) else _CPU_BLOCK
-    start, length, spans = 0, problem.q.shape[2], []
+    start, length, blocks = 0, problem.q.shape[2], []
     while start < length:
         size = min(longest, 1 << ((length - start).bit_length() - 1))
-        spans.append(slice(start, start + size))
+        blocks.append(slice(start, start + size))
         start += size
-    return spans
+    return blocks
+
+
+def _strips(backend: Backend, tokens: Array) -> list[slice]:
+    batch, heads, length, width = tokens.shape
+    if backend.on_accelerator(tokens):
+        return [slice(0, length)]
+    return spans(length, max(_CPU_STRIP // (batch * heads * width), _CPU_BLOCK))
 
 
 def _open_block(
@@ -115,13 +123,15 @@ def _open_block(
 
 def forward(backend: Backend, problem: Factorised) -> tuple[Array, Summary]:
     xp, x = backend.xp, _Operands(backend, problem)
-    if not problem.causal:
-        summary = _absorb(xp, x.past, x.logits, x.v)
-        out = x.left(slice(None), summary.peak, summary.total).value @ summary.values
-        return ungroup_heads(xp, out), _ungrouped(summary)
-
     summary = x.past
     outs: list[Array] = []
+    if not problem.causal:
+        for rows in _strips(backend, problem.k):
+            summary = _absorb(xp, summary, x.logits[..., rows, :], x.v[..., rows, :])
+        for rows in _strips(backend, problem.q):
+            outs.append(x.left(rows, summary.peak, summary.total).value @ summary.values)
+        return ungroup_heads(xp, join(xp, outs, -2)), _ungrouped(summary)
+
     for rows in _blocks(backend, problem):
         (logits,) = backend.after([x.logits[..., rows, :]], outs[-1:])
         block, reach, (left, _) = _open_block(x, rows, logits, summary)
@@ -137,11 +147,20 @@ def backward(
     d_out = group_heads(xp, widen(xp, cotangent), problem.k.shape[1])
     if problem.causal:
         return _causal_backward(backend, x, _blocks(backend, problem), d_out)
-    summary = _grouped(summary)
-    left, pull_back = x.left(slice(None), summary.peak, summary.total)
-    d_left = pull_back(d_out @ summary.values.mT)
-    d_summary = _read_backward(xp, summary, left, d_left.total, d_out)
-    return x.gradients([d_left], *_absorb_backward(xp, x.logits, x.v, d_summary))
+    summary, d_lefts = _grouped(summary), []
+    d_total = d_values = 0.0
+    for rows in _strips(backend, problem.q):
+        left, pull_back = x.left(rows, summary.peak, summary.total)
+        d_left = pull_back(d_out[..., rows, :] @ summary.values.mT)
+        share = _read_backward(xp, summary, left, d_left.total, d_out[..., rows, :])
+        d_total, d_values = d_total + share.total, d_values + share.values
+        d_lefts.append(d_left._replace(total=None))
+    d_summary = Summary(summary.peak, d_total, d_values)
+    strips = [
+        _absorb_backward(xp, x.logits[..., rows, :], x.v[..., rows, :], d_summary)
+        for rows in _strips(backend, problem.k)
+    ]
+    return x.gradients(d_lefts, *(join(xp, parts, -2) for parts in zip(*strips, strict=True)))
 
 
 def _causal_backward(

@@ -43,8 +43,8 @@ class Tiling:
         budget = _ACCELERATOR_TILE if backend.on_accelerator(problem.q) else _CPU_TILE
         side = 1 << (math.isqrt(max(budget // (batch * heads), 1)).bit_length() - 1)
         side = min(max(side, _SHORTEST_SIDE), _LONGEST_SIDE)
-        self.rows = _spans(queries, side)
-        self.columns = _spans(keys, side * side // min(side, queries))
+        self.rows = spans(queries, side)
+        self.columns = spans(keys, side * side // min(side, queries))
         self.first_position = keys - queries
 
     def reach(self, rows: slice) -> slice:
@@ -84,7 +84,7 @@ class Tiling:
         return allowed
 
 
-def _spans(length: int, step: int) -> list[slice]:
+def spans(length: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
 
