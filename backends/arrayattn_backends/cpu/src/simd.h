@@ -11,7 +11,13 @@
 #include <utility>
 
 #if defined(__x86_64__)
+#pragma GCC diagnostic push  // GCC 12 warns of the undefined vectors in its own header
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 #elif defined(__aarch64__)
 #include <arm_neon.h>
 #endif
