@@ -77,7 +77,9 @@ class Scaled(Operation):
         """The attention of the last keys, `new_k`, to all of them."""
         new_mask = None if key_mask is None else key_mask[:, k.shape[2] - new_k.shape[2] :]
         queries = repeat_heads(engines.xp, new_k, math.lcm(k.shape[1], v.shape[1]))
-        return self._attention(hide(engines.xp, queries, new_mask), k, v, key_mask)
+        # CuPy's `where` widens bfloat16, and a problem's data must have one dtype.
+        queries = cast(engines.xp, hide(engines.xp, queries, new_mask), k.dtype)
+        return self._attention(queries, k, v, key_mask)
 
     def _allowed(self, engines: Engines, s: Array, key_mask: Array | None) -> Array:
         """The last rows of S, with zeros where the masks forbid."""

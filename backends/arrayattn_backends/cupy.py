@@ -1,6 +1,6 @@
 """The CuPy adapter."""
 
-from contextlib import AbstractContextManager
+from types import SimpleNamespace
 from typing import Any
 
 import array_api_compat.cupy
@@ -17,6 +17,15 @@ class CupyBackend(StandardBackend):
     def kind(self, x: Array) -> str:
         return "float" if x.dtype.name == "bfloat16" else _KINDS.get(x.dtype.kind, "other")
 
+    def device(self, x: Array) -> Any:
+        # CuPy computes and makes arrays on the current device, whatever `device=` says.
+        if x.device.id != (current := cupy.cuda.runtime.getDevice()):
+            raise ValueError(
+                f"an array is on GPU {x.device.id}, but CuPy's current device is {current}: keep a "
+                "call's arrays on one GPU, and make the call under `with array.device:`"
+            )
+        return x.device
+
     def on_accelerator(self, x: Array) -> bool:
         return True
 
@@ -25,10 +34,6 @@ class CupyBackend(StandardBackend):
 
     def to_numpy(self, x: Array) -> Array:
         return x.get()
-
-    def scope(self, like: Array) -> AbstractContextManager[Any]:
-        # CuPy computes on the current device, wherever the operands are.
-        return cupy.cuda.Device(like.device.id)  # type: ignore[no-any-return]
 
     def kernel(self, like: Array) -> Kernel | str:
         from arrayattn_backends.cuda import cupy_kernel
@@ -44,4 +49,6 @@ class CupyBackend(StandardBackend):
         return ", ".join([cupy.__version__, *names])
 
 
-BACKEND: Backend = CupyBackend("cupy", array_api_compat.cupy, cupy.ndarray)
+# The compatibility layer's sign assigns through a mask, which waits for the GPU.
+_NAMESPACE = SimpleNamespace(**{**vars(array_api_compat.cupy), "sign": cupy.sign})
+BACKEND: Backend = CupyBackend("cupy", _NAMESPACE, cupy.ndarray)

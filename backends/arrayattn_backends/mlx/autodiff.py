@@ -76,16 +76,17 @@ def differentiable(task: Task, given: tuple[bool, ...], compiled: bool) -> Step:
         traceable, inputs = task.traceable(), operands[1 : 1 + count]
         return backward(traceable, operands[0], inputs, forward(traceable, inputs))
 
-    def prepared(step: Step) -> Step:
-        return mx.compile(step) if compiled else step
+    def own_forward(inputs: Arrays) -> Arrays:
+        return forward(task, inputs)
 
     gradients = _with_derivatives(
-        prepared(lambda x: backward(task, x[0], x[1 : 1 + count], x[1 + count :])),
+        lambda x: backward(task, x[0], x[1 : 1 + count], x[1 + count :]),
         traced_backward,
         1 + variables,
     )
     return _with_derivatives(
-        prepared(lambda inputs: forward(task, inputs)),
+        # MLX skips a compile inside a transform, so one around the backward would never apply.
+        mx.compile(own_forward) if compiled else own_forward,
         lambda inputs: forward(task.traceable(), inputs),
         variables,
         lambda inputs, results, cotangent: gradients(

@@ -1,6 +1,7 @@
-"""`mlx.core`, with what it lacks of the array API standard."""
+"""`mlx.core`, with what it lacks of the part of the array API standard that we use."""
 
 from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,16 +19,8 @@ def _without_device(create: Callable[..., Array]) -> Callable[..., Array]:
     return wrapped
 
 
-def _on_cpu(decompose: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda x, **options: decompose(x, stream=mx.cpu, **options)
-
-
 def _astype(x: Array, dtype: Any, *, copy: bool = True) -> Array:
     return x.astype(dtype)
-
-
-def _clip(x: Array, min: Any = None, max: Any = None) -> Array:
-    return mx.clip(x, min, max)
 
 
 def _sum(x: Array, *, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Array:
@@ -45,11 +38,7 @@ def _svd(x: Array, *, full_matrices: bool = True) -> tuple[Array, Array, Array]:
     return (u, s, vh) if full_matrices else (u[..., : s.shape[-1]], s, vh[..., : s.shape[-1], :])
 
 
-def _vector_norm(x: Array, *, axis: Any = None, keepdims: bool = False) -> Array:
-    return mx.sqrt(mx.sum(x * x, axis=axis, keepdims=keepdims))
-
-
-_CREATORS = ("arange", "asarray", "empty", "eye", "full", "linspace", "ones", "zeros")
+_CREATORS = ("arange", "asarray", "eye", "full", "ones", "zeros")
 
 xp: Any = SimpleNamespace(
     **{
@@ -57,14 +46,8 @@ xp: Any = SimpleNamespace(
         **{name: _without_device(getattr(mx, name)) for name in _CREATORS},
         "astype": _astype,
         "bool": mx.bool_,
-        "clip": _clip,
         "sum": _sum,
-        "linalg": SimpleNamespace(
-            eigh=_on_cpu(mx.linalg.eigh),
-            eigvalsh=_on_cpu(mx.linalg.eigvalsh),
-            svd=_svd,
-            svdvals=lambda x: mx.linalg.svd(x, compute_uv=False, stream=mx.cpu),
-            vector_norm=_vector_norm,
-        ),
+        # MLX has its decompositions on the CPU alone.
+        "linalg": SimpleNamespace(eigh=partial(mx.linalg.eigh, stream=mx.cpu), svd=_svd),
     }
 )

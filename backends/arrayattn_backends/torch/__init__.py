@@ -92,7 +92,8 @@ class TorchBackend(StandardBackend):
     def run(self, task: Task, arrays: Sequence[Array]) -> Array:
         if torch.compiler.is_compiling():
             return run_in_graph(task, arrays)
-        if torch.jit.is_tracing():  # it would record a kernel's result as a constant
+        # This tracer would record a kernel's result as a constant.
+        if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             raise RuntimeError("torch.jit.trace cannot record this: use torch.compile or export")
         if self.tracks_gradients(arrays):
             return run_recorded(task, arrays)
