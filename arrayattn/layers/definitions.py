@@ -30,6 +30,8 @@ from arrayattn_backends.problems import Array
 Window = tuple[int, int] | None
 Tokens = dict[str, Array]
 
+_DAMPING = 0.05
+
 
 def _checked(window: Window) -> Window:
     band(False, window)
@@ -280,7 +282,7 @@ class RFA(Layer):
         bias: bool = True,
         impl: str = "auto",
         window: Window = None,
-        damping: float = 0.05,
+        damping: float = _DAMPING,
         weight: str = "student",
         rotate_values: bool = True,
         rotate: bool = True,
@@ -296,6 +298,8 @@ class RFA(Layer):
             raise ValueError("learn_omega=True contradicts rotate=False")
         if flag("learn_mu", learn_mu) > flag("decay", decay):
             raise ValueError("learn_mu=True contradicts decay=False")
+        if damping != _DAMPING and not decay:
+            raise ValueError(f"damping={damping} contradicts decay=False")
         # Not `weight`: initialisers and quantisers take an attribute of that name for an array.
         self.window, self.weighting = _checked(window), choice("weight", weight, WEIGHTS)
         self.rotate_values, self.learn_mu = flag("rotate_values", rotate_values), bool(learn_mu)

@@ -268,6 +268,7 @@ def test_a_layer_cast_to_sixteen_bits_keeps_its_phase(framework, name):
         ("rfa", "width", {"head_width": 6}),
         ("rfa", "weight", {"weight": "cauchy"}),
         ("sc-rfa", "damping", {"damping": -1.0}),
+        ("sc-rfa", "damping", {"damping": 5.0, "decay": False}),
     ],
 )
 def test_a_wrong_configuration_is_refused_when_built(framework, name, word, options):
