@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from arrayattn.engines.arrays import cast, repeat_heads, sum_heads
+from arrayattn.engines.arrays import cast, last_tokens, repeat_heads, sum_heads
 from arrayattn.engines.portable import Blank, Builtin, Portable
 from arrayattn.first_use import checked
 from arrayattn_backends import numpy as numpy_adapter
@@ -171,7 +171,7 @@ class Engines:
     def factorised(self, problem: Factorised) -> tuple[Array, Summary]:
         aligned = self._aligned(problem)
         out, summary = self.choose(aligned)[0].factorised_forward(aligned)
-        return cast(self.xp, _last(out, problem.q), problem.q.dtype), summary
+        return cast(self.xp, last_tokens(out, problem.q.shape[2]), problem.q.dtype), summary
 
     def factorised_backward(
         self, problem: Factorised, summary: Summary, cotangent: Array
@@ -180,10 +180,10 @@ class Engines:
         cotangent = self._pad(cotangent, aligned.q.shape[2])
         found = self.choose(aligned)[0].factorised_backward(aligned, summary, cotangent)
         return found._replace(
-            q=_last(found.q, problem.q),
-            s=None if found.s is None else _last(found.s, problem.q),
-            k=sum_heads(self.xp, _last(found.k, problem.k), problem.k.shape[1]),
-            v=sum_heads(self.xp, _last(found.v, problem.v), problem.v.shape[1]),
+            q=last_tokens(found.q, problem.q.shape[2]),
+            s=None if found.s is None else last_tokens(found.s, problem.q.shape[2]),
+            k=sum_heads(self.xp, last_tokens(found.k, problem.k.shape[2]), problem.k.shape[1]),
+            v=sum_heads(self.xp, last_tokens(found.v, problem.v.shape[2]), problem.v.shape[1]),
         )
 
     def _pad(self, x: Array, length: int, axis: int = 2) -> Array:
@@ -211,9 +211,3 @@ class Engines:
             k, v = self._pad(k, q.shape[2]), self._pad(v, q.shape[2])
             key_mask = self._pad(key_mask, q.shape[2], axis=1)
         return Factorised(q, k, v, graph_filter, causal, key_mask, past)
-
-
-def _last(x: Array, like: Array) -> Array:
-    """The last tokens of x, as many as `like` has."""
-    extra = x.shape[2] - like.shape[2]
-    return x[:, :, extra:, :] if extra else x

@@ -65,6 +65,11 @@ def hide(xp: Any, tokens: Array, key_mask: Array | None, fill: float = 0.0) -> A
     return tokens if key_mask is None else xp.where(key_mask[:, None, :, None], tokens, fill)
 
 
+def last_tokens(x: Array, count: int) -> Array:
+    extra = x.shape[2] - count
+    return x[:, :, extra:, :] if extra else x
+
+
 def sum_to(xp: Any, x: Array, shape: tuple[int, ...]) -> Array:
     """The gradient of broadcasting from `shape`."""
     extra = x.ndim - len(shape)

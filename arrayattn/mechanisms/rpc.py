@@ -15,6 +15,7 @@ Iteration amplifies rounding, so all of it runs in the working dtype.
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from operator import iadd
 from typing import Any
 
 from arrayattn.arguments import Arguments
@@ -173,24 +174,26 @@ class Rpc(Operation):
         threshold = self._threshold(xp, size, entries)
         steps = [results[start : start + 5] for start in range(1, len(results), 5)]
 
-        d_low, d_pending, sums = widen(xp, d_out), None, None
+        # Sums are taken in place, in arrays of our own: fresh ones cost more than the additions.
+        d_low, d_pending = widen(xp, d_out), None
+        sums: list[Array] = []
         for index in reversed(range(self.iterations)):
             cleaned, *attended, _ = steps[index]
             attention = problem._replace(q=cleaned, k=cleaned)
             d = engines.pairwise_backward(attention, Attended(*attended), d_low)
             low, pending = (steps[index - 1][1], steps[index - 1][4]) if index else (None, None)
             step = Pursuit(k, low, pending, threshold)
-            dk, d_low, d_pending, d_threshold = unclean(step, d.q + d.k, d_pending)
+            dk, d_low, d_pending, d_threshold = unclean(step, iadd(d.q, d.k), d_pending)
             shares = [dk, d.v, d_threshold]
-            sums = shares if sums is None else [a + b for a, b in zip(sums, shares, strict=True)]
+            sums = list(map(iadd, sums, shares)) if sums else shares
+            del d, dk, shares  # so that the next iteration can reuse their memory
 
-        assert sums is not None
         dk, dv, d_threshold = sums
         # t is a multiple of Σ|K| or of its reciprocal.
         d_size = d_threshold * threshold / nonzero(xp, -size if self.released else size)
         if self.causal:
             d_size = xp.flip(xp.cumulative_sum(xp.flip(d_size, axis=2), axis=2), axis=2)
-        return hide(xp, dk + d_size * xp.sign(k), key_mask), dv
+        return hide(xp, iadd(dk, d_size * xp.sign(k)), key_mask), dv
 
     def decode(self, engines: Engines, arrays: Arrays, cache: Cache) -> Array:
         xp, backend, new = engines.xp, engines.backend, self.problem(engines, arrays)

@@ -10,7 +10,7 @@ from arrayattn.arguments import Arguments
 from arrayattn.cache import Cache
 from arrayattn.call import Call, mechanism
 from arrayattn.dispatch import Engines
-from arrayattn.engines.arrays import cast, hide, repeat_heads, sum_heads, sum_to, widen
+from arrayattn.engines.arrays import cast, hide, last_tokens, repeat_heads, sum_heads, sum_to, widen
 from arrayattn.mechanisms.softmax import dot_product
 from arrayattn.operation import Arrays, Operation
 from arrayattn.options import flag, optional_scale
@@ -92,24 +92,22 @@ class Scaled(Operation):
             s = xp.where(real, s, 0.0)
         return s
 
-    def centre(
-        self, engines: Engines, arrays: Arrays, rows: int | None = None
-    ) -> tuple[Array, Arrays]:
+    def _centre(self, engines: Engines, arrays: Arrays, rows: int) -> tuple[Array, Arrays]:
         """The last `rows` of (I − S)·v, and the attention among keys if there was one."""
         xp, (q, k, v, s, key_mask) = engines.xp, arrays
-        start, heads = 0 if rows is None else k.shape[2] - rows, q.shape[1]
+        heads = q.shape[1]
         if self.is_matrix:
             values = repeat_heads(xp, hide(xp, widen(xp, v), key_mask), heads)
-            matrix = self._allowed(engines, cast(xp, s[:, :, start:, :], values.dtype), key_mask)
-            return cast(xp, values[:, :, start:, :] - matrix @ values, v.dtype), ()
-        smoothed = engines.pairwise(self._among_keys(engines, k[:, :, start:, :], k, v, key_mask))
-        values, means = (repeat_heads(xp, x, heads) for x in (v[:, :, start:, :], smoothed.out))
-        centred = widen(xp, values) - s[:, None, None] * widen(xp, means)
-        return cast(xp, centred, v.dtype), smoothed
+            matrix = self._allowed(engines, cast(xp, last_tokens(s, rows), values.dtype), key_mask)
+            return cast(xp, last_tokens(values, rows) - matrix @ values, v.dtype), ()
+        smoothed = engines.pairwise(self._among_keys(engines, last_tokens(k, rows), k, v, key_mask))
+        values = repeat_heads(xp, widen(xp, last_tokens(v, rows)), heads)
+        means = repeat_heads(xp, widen(xp, smoothed.out), heads)
+        return cast(xp, values - xp.reshape(s, (heads, 1, 1)) * means, v.dtype), smoothed
 
     def forward(self, engines: Engines, arrays: Arrays) -> Arrays:
         problem = self.problem(engines, arrays)
-        centred, smoothed = self.centre(engines, arrays)
+        centred, smoothed = self._centre(engines, arrays, problem.k.shape[2])
         return *engines.pairwise(problem._replace(v=centred)), centred, *smoothed
 
     def backward(self, engines: Engines, arrays: Arrays, results: Arrays, d_out: Array) -> Arrays:
@@ -141,6 +139,6 @@ class Scaled(Operation):
             s = s[:, :, :length, :length]
         k, v = cache.extend(backend, "k", new_k), cache.extend(backend, "v", new_v)
         key_mask = cache.extend_mask(backend, new_mask, k)
-        centred = self.centre(engines, (q, k, v, s, key_mask), rows=q.shape[2])[0]
+        centred = self._centre(engines, (q, k, v, s, key_mask), rows=q.shape[2])[0]
         centred = cache.extend(backend, "centred", centred)
         return engines.pairwise(self._attention(q, k, centred, key_mask)).out
