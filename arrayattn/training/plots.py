@@ -1,6 +1,7 @@
 """Loss curves and comparisons, as PNG bytes. They use no pyplot, so no window and no state."""
 
 import io
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -12,6 +13,8 @@ from arrayattn.training.data import Array
 
 # By mechanism, then by metric or length: one value for each run.
 Scores = Mapping[str, Mapping[str, Sequence[float]]]
+
+_MAX_COLUMNS = 4
 
 
 def loss_plot(losses: Array, title: str) -> bytes:
@@ -50,9 +53,13 @@ def length_plot(scores: Scores, title: str) -> bytes:
 def score_plot(scores: Scores, title: str) -> bytes:
     """A panel for each metric, with a dot for each run and a bar at their mean."""
     metrics = list(next(iter(scores.values())))
-    size = (8, 0.6 + len(metrics) * (0.7 + 0.25 * len(scores)))
+    columns = min(len(metrics), _MAX_COLUMNS)
+    rows = math.ceil(len(metrics) / columns)
+    size = (3 + 2.3 * columns, 0.6 + rows * (0.7 + 0.25 * len(scores)))
     figure = Figure(figsize=size, layout="constrained")
-    panels: list[Axes] = list(figure.subplots(len(metrics), squeeze=False)[:, 0])
+    panels: list[Axes] = list(figure.subplots(rows, columns, sharey=True, squeeze=False).flat)
+    while len(panels) > len(metrics):
+        panels.pop().remove()
     for axes, metric in zip(panels, metrics, strict=True):
         for row, by_metric in enumerate(scores.values()):
             runs = by_metric[metric]
