@@ -62,6 +62,7 @@ def backward(
     dq = BlockSum(xp, rule.q, tiling.rows)
     dk, dv = BlockSum(xp, rule.k, tiling.columns), BlockSum(xp, rule.v, tiling.columns)
     d_terms = [BlockSum(xp, term, tiling.rows, tiling.columns) for term in rule.terms]
+    d_frame = None
     earlier: list[Array] = []
     for rows in tiling.rows:
         for columns in tiling.live_columns(rows):
@@ -80,5 +81,8 @@ def backward(
                 dv.add(shared_gradient(xp, gained, d_rows, v.shape[1]), columns),
                 *(x.add(share, rows, columns) for x, share in zip(d_terms, shares, strict=True)),
             ]
+            if (share := rule.frame_gradient(tile, q, d_dots, gained, d_rows)) is not None:
+                d_frame = share if d_frame is None else d_frame + share
+                earlier.append(d_frame)
     sums = PairwiseGradients(dq.total(), dk.total(), dv.total())
-    return rule.gradients(sums, [x.total() for x in d_terms], mixed, d_mixed)
+    return rule.gradients(sums, [x.total() for x in d_terms], d_frame)

@@ -10,11 +10,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from arrayattn.engines.arrays import at_least, cast, hide, repeat_heads, sum_heads, sum_to, widen
+from arrayattn.engines.arrays import at_least, hide, repeat_heads, sum_heads, sum_to, widen
 from arrayattn.engines.rotation import angle_gradient, rotate
 from arrayattn.engines.rules import Scores
 from arrayattn.engines.tiles import Tile
-from arrayattn.engines.times import gaps, phases, positions
+from arrayattn.engines.times import gaps, lags, phases, positions
 from arrayattn_backends.problems import Array, Pairwise, PairwiseGradients, RobustFilter
 from arrayattn_backends.protocols import Backend
 
@@ -97,13 +97,13 @@ class RobustFilterRule:
         if rule.omega is None:
             return
 
-        self.query_times, self.key_times = rule.query_times, rule.key_times
+        query_times, key_times = rule.query_times, rule.key_times
         if rule.key_times is None:
-            self.query_times = positions(backend, keys - queries, keys, self.q)
-            self.key_times = positions(backend, 0, keys, self.q)
-        self.key_turn = self.query_turn = phases(backend, self.key_times, rule.omega, self.q.dtype)
+            query_times = positions(backend, keys - queries, keys, self.q)
+            key_times = positions(backend, 0, keys, self.q)
+        self.key_turn = self.query_turn = phases(backend, key_times, rule.omega, self.q.dtype)
         if queries != keys or rule.query_times is not rule.key_times:
-            self.query_turn = phases(backend, self.query_times, rule.omega, self.q.dtype)
+            self.query_turn = phases(backend, query_times, rule.omega, self.q.dtype)
         self.q = self._turn_back(self.q, self.query_turn)
         self.k = self._turn_back(repeat_heads(xp, self.k, heads), self.key_turn)
         if rule.rotate_values:
@@ -170,8 +170,28 @@ class RobustFilterRule:
 
         return Scores(-tau * cost, decay, pull_back)
 
+    def frame_gradient(
+        self, tile: Tile, q: Array, d_dots: Array, weights: Array, d_rows: Array
+    ) -> Array | None:
+        # A pair turns by ω times its lag. Summing by token instead would cancel away most digits.
+        xp, query_times, key_times = self.xp, self.rule.query_times, self.rule.key_times
+        if self.rule.omega is None:
+            return None
+        if query_times is None or key_times is None:
+            lag = xp.astype(tile.offsets(), q.dtype)
+        else:
+            spans = [query_times[:, tile.rows, :], key_times[:, tile.columns, :]]
+            query_times, key_times = self.backend.after(spans, [d_dots])
+            lag = lags(xp, query_times, key_times, q.dtype)
+        d_angle = -angle_gradient(q, (d_dots * lag) @ self.k[:, :, tile.columns, :])
+        if self.rule.rotate_values:
+            d_angle = d_angle + angle_gradient(
+                (weights * lag) @ self.v[:, :, tile.columns, :], d_rows
+            )
+        return xp.sum(d_angle, axis=2)
+
     def gradients(
-        self, sums: PairwiseGradients, d_terms: Sequence[Array], mixed: Array, d_mixed: Array
+        self, sums: PairwiseGradients, d_terms: Sequence[Array], d_frame: Array | None
     ) -> PairwiseGradients:
         xp = self.xp
         d_query_norms, d_key_norms, *d_noise = d_terms
@@ -180,21 +200,6 @@ class RobustFilterRule:
         dq, dk, dv = sums.q + 2 * d_query_norms * self.q, sums.k + 2 * d_key_norms * self.k, sums.v
         if self.rule.omega is None:
             return PairwiseGradients(dq, dk, dv, noise=noise)
-
-        # A norm does not depend on the angle, so its share stays out of these.
-        d_query_angle = -angle_gradient(self.q, sums.q)
-        d_key_angle = -angle_gradient(self.k, sums.k)
-        if self.rule.rotate_values:
-            d_query_angle = d_query_angle + angle_gradient(mixed, d_mixed)
-            d_key_angle = d_key_angle - angle_gradient(self.v, dv)
-            dv = rotate(xp, dv, *self.key_turn)
-        omega = _moment(xp, d_query_angle, self.query_times) + _moment(
-            xp, d_key_angle, self.key_times
-        )
         dq, dk = rotate(xp, dq, *self.query_turn), rotate(xp, dk, *self.key_turn)
-        return PairwiseGradients(dq, dk, dv, noise=noise, omega=omega)
-
-
-def _moment(xp: Any, d_angle: Array, times: Array) -> Array:
-    """Σ t·d_angle over tokens, in the times' dtype because its terms nearly cancel."""
-    return xp.sum(cast(xp, d_angle, times.dtype) * times[:, None, :, :1], axis=2)
+        dv = rotate(xp, dv, *self.key_turn) if self.rule.rotate_values else dv
+        return PairwiseGradients(dq, dk, dv, noise=noise, omega=d_frame)

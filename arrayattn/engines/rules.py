@@ -34,10 +34,15 @@ class Rule(Protocol):
     def from_output(self, out: Array) -> Array:
         """The inverse of `to_output`, and also its pullback."""
 
+    def frame_gradient(
+        self, tile: Tile, q: Array, d_dots: Array, weights: Array, d_rows: Array
+    ) -> Array | None:
+        """One tile's share of the gradient of whatever turned q, k and v, if anything did."""
+
     def gradients(
-        self, sums: PairwiseGradients, d_terms: Sequence[Array], mixed: Array, d_mixed: Array
+        self, sums: PairwiseGradients, d_terms: Sequence[Array], d_frame: Array | None
     ) -> PairwiseGradients:
-        """The problem's gradients, from those of this rule's q, k, v and terms."""
+        """The problem's gradients, from those of this rule's q, k, v, terms and frame."""
 
 
 class DotProductRule:
@@ -80,8 +85,13 @@ class DotProductRule:
     def from_output(self, out: Array) -> Array:
         return out
 
+    def frame_gradient(
+        self, tile: Tile, q: Array, d_dots: Array, weights: Array, d_rows: Array
+    ) -> Array | None:
+        return None
+
     def gradients(
-        self, sums: PairwiseGradients, d_terms: Sequence[Array], mixed: Array, d_mixed: Array
+        self, sums: PairwiseGradients, d_terms: Sequence[Array], d_frame: Array | None
     ) -> PairwiseGradients:
         return sums._replace(
             q=sums.q * self.rule.scale,

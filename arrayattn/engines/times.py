@@ -82,14 +82,18 @@ def elapsed(
     return xp.stack(_two_sum(high, low), axis=-1)
 
 
-def gaps(xp: Any, query_times: Array, key_times: Array, dtype: Any) -> Array:
-    """|t_i − t_j| with shape (B, 1, Nq, Nk), subtracted before it is narrowed."""
+def lags(xp: Any, query_times: Array, key_times: Array, dtype: Any) -> Array:
+    """t_i − t_j with shape (B, 1, Nq, Nk), subtracted before it is narrowed."""
     difference = query_times[:, None, :, None, 0] - key_times[:, None, None, :, 0]
     if key_times.shape[-1] == 2:
         difference = difference + (
             query_times[:, None, :, None, 1] - key_times[:, None, None, :, 1]
         )
-    return xp.abs(cast(xp, difference, dtype))
+    return cast(xp, difference, dtype)
+
+
+def gaps(xp: Any, query_times: Array, key_times: Array, dtype: Any) -> Array:
+    return xp.abs(lags(xp, query_times, key_times, dtype))
 
 
 def _halves(x: Array) -> tuple[Array, Array]:

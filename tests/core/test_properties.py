@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.calls import MECHANISMS, Call, random_call, rounded
-from tests.compare import assert_close, assert_results_close
+from tests.compare import assert_close
 
 # One either side of the kernels' tile edges, and past those of the portable engines.
 SHORT = (2, 15, 17, 31, 33, 47, 65)
@@ -90,14 +90,7 @@ def test_long_mixtures(backend, mechanism, seed):
         call, expected = mixture(mechanism, length, seed)
         if backend.library.name == "numpy":
             backend.check(call, "float64", expected=expected)
-        result, expected = backend.run(call, "float32"), dict(expected)
-        if mechanism == "rfa":
-            # ω's gradient is a sum of times × terms that nearly cancel, so float32 leaves it an
-            # absolute error that grows with the span of the times.
-            span = np.ptp(call.options.get("times", np.arange(length)))
-            floor = max(np.abs(x).max() for x in expected.values()) * max(span / 256, 1)
-            assert_close(result.pop("grad_omega"), expected.pop("grad_omega"), 2e-5, floor=floor)
-        assert_results_close(result, expected, call.tolerance("float32"))
+        backend.check(call, "float32", expected=expected)
 
 
 @pytest.mark.parametrize("via", ["autodiff", None])
