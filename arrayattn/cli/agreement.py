@@ -28,7 +28,7 @@ class Result(NamedTuple):
 
 
 def measure() -> Iterator[Result]:
-    """Causal calls in float32. A time is the best of three, after a call that is checked."""
+    """Causal calls in float32. A time is the best of several, after a call that is checked."""
     backends = _backends()
     calls = {name: _calls(convert) for name, convert in backends.items()}
     for mechanism, (function, exact) in _calls(lambda x: x.astype(np.float64)).items():
@@ -41,9 +41,17 @@ def measure() -> Iterator[Result]:
                 backend=backend,
                 path=aa.explain(function, *args, causal=True).path,
                 error=float(np.linalg.norm(found - expected) / np.linalg.norm(expected)),
-                milliseconds=1000 * min(_timed(function, args)[1] for _ in range(3)),
+                milliseconds=1000 * _best_seconds(function, args),
                 tolerance=1e-3 if mechanism == "rpc" else 2e-5,
             )
+
+
+def _best_seconds(function: Callable[..., Any], args: tuple[Any, ...]) -> float:
+    # The previous library's threads spin for a tenth of a second, and slow the first calls.
+    seconds: list[float] = []
+    while len(seconds) < 3 or sum(seconds) < 0.2:
+        seconds.append(_timed(function, args)[1])
+    return min(seconds)
 
 
 def _timed(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Array, float]:
