@@ -186,7 +186,9 @@ def main() -> None:
         "--only", nargs="+", default=[""], metavar="REGEX", help="cells whose names start so"
     )
     parser.add_argument("--list", action="store_true", help="name the cells and measure nothing")
-    parser.add_argument("--plot", type=Path, default=Path("docs/images/performance.png"), metavar="FILE")
+    parser.add_argument(
+        "--plot", type=Path, default=Path("docs/images/performance.png"), metavar="FILE"
+    )
     options = parser.parse_args()
 
     cells = [(name, *case) for name, table in TABLES.items() for case in table.cases()]
@@ -203,7 +205,9 @@ def main() -> None:
             plot.draw(
                 {point: isolated(plot.measure, *point) for point in plot.POINTS}, options.plot
             )
-            print(f"![Time and memory against length]({options.plot.parent.name}/{options.plot.name})")
+            print(
+                f"![Time and memory against length]({options.plot.parent.name}/{options.plot.name})"
+            )
         else:
             texts = {cell[1:]: isolated(measure, name, cell[1:]) for cell in group}
             measured = {case: text for case, text in texts.items() if text}

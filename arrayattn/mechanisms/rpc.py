@@ -15,7 +15,6 @@ Iteration amplifies rounding, so all of it runs in the working dtype.
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from operator import iadd
 from typing import Any
 
 from arrayattn.arguments import Arguments
@@ -72,6 +71,12 @@ def rpc_attention(
 def shrink(xp: Any, x: Array, threshold: Array) -> Array:
     """sign(x)·max(|x| − threshold, 0)."""
     return x - xp.minimum(xp.maximum(x, -threshold), threshold)
+
+
+def _add_into(own: Array, x: Array) -> Array:
+    """Add in place: a fresh array would cost more than the sum."""
+    own += x
+    return own
 
 
 def pursuit_forward(xp: Any, step: Pursuit) -> tuple[Array, Array]:
@@ -174,7 +179,6 @@ class Rpc(Operation):
         threshold = self._threshold(xp, size, entries)
         steps = [results[start : start + 5] for start in range(1, len(results), 5)]
 
-        # Sums are taken in place, in arrays of our own: fresh ones cost more than the additions.
         d_low, d_pending = widen(xp, d_out), None
         sums: list[Array] = []
         for index in reversed(range(self.iterations)):
@@ -183,9 +187,9 @@ class Rpc(Operation):
             d = engines.pairwise_backward(attention, Attended(*attended), d_low)
             low, pending = (steps[index - 1][1], steps[index - 1][4]) if index else (None, None)
             step = Pursuit(k, low, pending, threshold)
-            dk, d_low, d_pending, d_threshold = unclean(step, iadd(d.q, d.k), d_pending)
+            dk, d_low, d_pending, d_threshold = unclean(step, _add_into(d.q, d.k), d_pending)
             shares = [dk, d.v, d_threshold]
-            sums = list(map(iadd, sums, shares)) if sums else shares
+            sums = list(map(_add_into, sums, shares)) if sums else shares
             del d, dk, shares  # so that the next iteration can reuse their memory
 
         dk, dv, d_threshold = sums
@@ -193,7 +197,7 @@ class Rpc(Operation):
         d_size = d_threshold * threshold / nonzero(xp, -size if self.released else size)
         if self.causal:
             d_size = xp.flip(xp.cumulative_sum(xp.flip(d_size, axis=2), axis=2), axis=2)
-        return hide(xp, iadd(dk, d_size * xp.sign(k)), key_mask), dv
+        return hide(xp, _add_into(dk, d_size * xp.sign(k)), key_mask), dv
 
     def decode(self, engines: Engines, arrays: Arrays, cache: Cache) -> Array:
         xp, backend, new = engines.xp, engines.backend, self.problem(engines, arrays)
