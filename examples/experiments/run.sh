@@ -28,14 +28,15 @@ text_variants() {
 }
 
 text_swaps() {
-    compare_text --attention rpc:iterations=4/rope --seeds 0 --eval-lengths 128 --out runs/text-rpc
+    compare_text --seeds 0 --eval-lengths 128 --out runs/text-rpc \
+        --attention softmax:symmetric=true/rope rpc:iterations=4/rope
     for run in runs/text/rope/seed0 runs/text-rpc/*/seed0; do
         arrayattn eval "$run" --eval-lengths 128 --swap-rate 0.05 >"$run-swaps.json"
     done
 }
 
 text_long() {
-    for run in runs/text/{rfa,sc-rfa_damping=0.05}/seed0 runs/text-variants/*=5/seed0; do
+    for run in runs/text/{rope,alibi,rfa,sc-rfa_damping=0.05}/seed0 runs/text-variants/*=5/seed0; do
         arrayattn eval "$run" --eval-lengths 128 65536 --eval-limit 65536 >"$run-long.json"
     done
 }
