@@ -96,9 +96,12 @@ def write(data: Path) -> None:
 
 def score(data: Path, runs: Path) -> None:
     """Mean squared errors against the true state, which no model sees."""
+    from matplotlib.figure import Figure
+
     from arrayattn import training
 
-    for case in CASES:
+    figure = Figure(figsize=(10, 2.8), layout="constrained")
+    for case, axes in zip(CASES, figure.subplots(1, len(CASES), sharey=True), strict=True):
         stream = simulate(case, **SPLITS["test"])
         estimates = reference_estimates(stream)
         for metrics in sorted(runs.glob(f"{case}/*/*/metrics.json")):
@@ -106,7 +109,13 @@ def score(data: Path, runs: Path) -> None:
             name = f"{model.settings.attention}, seed {model.settings.seed}"
             estimates[name] = model.predict(data / f"{case}-test.csv").values
         for name, estimate in estimates.items():
-            print(f"{case:20}{name:50}{np.mean((estimate - stream.states[1:]) ** 2):.3f}")
+            error = np.mean((estimate - stream.states[1:]) ** 2)
+            print(f"{case:20}{name:50}{error:.3f}")
+            if "measurement" not in name:  # those are far off the scale
+                axes.plot(error, name.partition(", seed")[0], "C0o", alpha=0.6)
+        axes.set(title=case, xlabel="squared error")
+        axes.grid(alpha=0.3)
+    figure.savefig(runs / "errors.png", dpi=90)
 
 
 if __name__ == "__main__":

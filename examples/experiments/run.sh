@@ -22,6 +22,15 @@ text() {
     compare_text --attention rope alibi rfa sc-rfa:damping=0.05 --seeds 0 1 --out runs/text
 }
 
+text_rope_rate() {
+    compare_text --attention rope --learning-rate 4e-3 --seeds 0 1 --out runs/text-rope-rate
+}
+
+text_window() {
+    compare_text --attention 'sc-rfa:window=(127,0)' --seeds 0 --eval-lengths 128 65536 \
+        --eval-limit 65536 --out runs/text-window
+}
+
 text_variants() {
     compare_text --seeds 0 --out runs/text-variants \
         --attention sc-rfa:damping={0.01,0.1,5} sc-rfa:damping=0.05,own_group=false
@@ -71,6 +80,10 @@ listops() {
     compare series --train data/listops/train.tsv --test data/listops/test.tsv \
         --width 32 --heads 2 --dropout 0 --batch 32 --epochs 1 --learning-rate 3e-3 \
         --attention softmax linear agf:order=4,penalty=0.01 --seeds 0 1 --out runs/listops
+}
+
+accuracies() {
+    python "$here/accuracies.py" runs/accuracies.png runs/uea/* runs/listops
 }
 
 listops_step() {
