@@ -14,7 +14,7 @@ from arrayattn.engines.arrays import at_least, hide, repeat_heads, sum_heads, su
 from arrayattn.engines.rotation import angle_gradient, rotate
 from arrayattn.engines.rules import Scores
 from arrayattn.engines.tiles import Tile
-from arrayattn.engines.times import gaps, lags, phases, positions
+from arrayattn.engines.times import lags, phases, positions
 from arrayattn_backends.problems import Array, Pairwise, PairwiseGradients, RobustFilter
 from arrayattn_backends.protocols import Backend
 
@@ -118,13 +118,20 @@ class RobustFilterRule:
     def from_output(self, out: Array) -> Array:
         return self._turn_back(out, self.query_turn) if self.rule.rotate_values else out
 
+    def _lags(self, tile: Tile, scores: Array) -> Array:
+        """t_i − t_j in the dtype of the tile's `scores`, which a lazy library computes first."""
+        query_times, key_times = self.rule.query_times, self.rule.key_times
+        if query_times is None or key_times is None:
+            return self.xp.astype(tile.offsets(), scores.dtype)
+        spans = [query_times[:, tile.rows, :], key_times[:, tile.columns, :]]
+        query_times, key_times = self.backend.after(spans, [scores])
+        return lags(self.xp, query_times, key_times, scores.dtype)
+
     def _gaps(self, dots: Array, tile: Tile) -> tuple[Array, Callable[[Array], Array]]:
         """The tile's time gaps, and what spreads a function of them over the tile."""
-        xp, query_times, key_times = self.xp, self.rule.query_times, self.rule.key_times
-        if query_times is not None and key_times is not None:
-            spans = [query_times[:, tile.rows, :], key_times[:, tile.columns, :]]
-            query_times, key_times = self.backend.after(spans, [dots])
-            return gaps(xp, query_times, key_times, dots.dtype), lambda x: x
+        xp = self.xp
+        if self.rule.key_times is not None:
+            return xp.abs(self._lags(tile, dots)), lambda x: x
         # With regular times each diagonal has one gap, so functions of it make a short table.
         height, width = tile.shape
         smallest = tile.first_offset - width + 1
@@ -174,21 +181,15 @@ class RobustFilterRule:
         self, tile: Tile, q: Array, d_dots: Array, weights: Array, d_rows: Array
     ) -> Array | None:
         # A pair turns by ω times its lag. Summing by token instead would cancel away most digits.
-        xp, query_times, key_times = self.xp, self.rule.query_times, self.rule.key_times
         if self.rule.omega is None:
             return None
-        if query_times is None or key_times is None:
-            lag = xp.astype(tile.offsets(), q.dtype)
-        else:
-            spans = [query_times[:, tile.rows, :], key_times[:, tile.columns, :]]
-            query_times, key_times = self.backend.after(spans, [d_dots])
-            lag = lags(xp, query_times, key_times, q.dtype)
+        lag = self._lags(tile, d_dots)
         d_angle = -angle_gradient(q, (d_dots * lag) @ self.k[:, :, tile.columns, :])
         if self.rule.rotate_values:
             d_angle = d_angle + angle_gradient(
                 (weights * lag) @ self.v[:, :, tile.columns, :], d_rows
             )
-        return xp.sum(d_angle, axis=2)
+        return self.xp.sum(d_angle, axis=2)
 
     def gradients(
         self, sums: PairwiseGradients, d_terms: Sequence[Array], d_frame: Array | None
