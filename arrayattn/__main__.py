@@ -1,6 +1,6 @@
 import sys
 
-from arrayattn.cli import main
+from arrayattn._cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

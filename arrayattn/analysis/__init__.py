@@ -1,14 +1,14 @@
 """Tools to see what attention does. They take any backend's arrays and give the same kind back."""
 
 from arrayattn.analysis import plots
-from arrayattn.analysis.filters import (
+from arrayattn.analysis._filters import (
     Curve,
     agf_polynomial,
     frequency_response,
     high_frequency_share,
     token_similarity,
 )
-from arrayattn.analysis.pca import (
+from arrayattn.analysis._pca import (
     KernelPCA,
     ProjectionError,
     kernel_pca,
@@ -16,9 +16,9 @@ from arrayattn.analysis.pca import (
     matched_cosine,
     projection_error,
 )
-from arrayattn.analysis.pursuit import Decomposition, principal_component_pursuit
-from arrayattn.analysis.rfa import HeadSummary, LagProfile, lag_profile, rfa_heads
-from arrayattn.analysis.weights import attention_weights
+from arrayattn.analysis._pursuit import Decomposition, principal_component_pursuit
+from arrayattn.analysis._rfa import HeadSummary, LagProfile, lag_profile, rfa_heads
+from arrayattn.analysis._weights import attention_weights
 
 __all__ = [
     "Curve",

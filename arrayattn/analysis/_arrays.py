@@ -4,9 +4,9 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from arrayattn.arguments import check_kind
-from arrayattn.dispatch import backend_of, find_backend
-from arrayattn.engines.arrays import cast, nonzero
+from arrayattn._arguments import check_kind
+from arrayattn._dispatch import backend_of, find_backend
+from arrayattn._engines.arrays import cast, nonzero
 from arrayattn_backends.problems import Array
 
 P = ParamSpec("P")

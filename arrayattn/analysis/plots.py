@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from arrayattn._dispatch import backend_of
 from arrayattn._optional import require
-from arrayattn.analysis.filters import Curve
-from arrayattn.analysis.pca import KernelPCA
-from arrayattn.analysis.pursuit import Decomposition
-from arrayattn.analysis.rfa import HeadSummary, LagProfile
-from arrayattn.dispatch import backend_of
+from arrayattn.analysis._filters import Curve
+from arrayattn.analysis._pca import KernelPCA
+from arrayattn.analysis._pursuit import Decomposition
+from arrayattn.analysis._rfa import HeadSummary, LagProfile
 from arrayattn_backends.problems import Array
 
 if TYPE_CHECKING:

@@ -1,8 +1,8 @@
 """The layers as MLX modules. Their weights load into the torch ones, and back."""
 
 from arrayattn._optional import needs_extra
-from arrayattn.layers import definitions
-from arrayattn.layers.base import Layer
+from arrayattn.layers import _definitions
+from arrayattn.layers._base import Layer
 from arrayattn_backends.problems import Array
 
 with needs_extra("mlx"):
@@ -30,40 +30,40 @@ class _Module(Layer, Module):
         super().__setitem__(name, new)
 
 
-class SoftmaxAttention(definitions.Softmax, _Module):
-    __doc__ = definitions.Softmax.__doc__
+class SoftmaxAttention(_definitions.Softmax, _Module):
+    __doc__ = _definitions.Softmax.__doc__
 
 
-class RoPEAttention(definitions.RoPE, _Module):
-    __doc__ = definitions.RoPE.__doc__
+class RoPEAttention(_definitions.RoPE, _Module):
+    __doc__ = _definitions.RoPE.__doc__
 
 
-class ALiBiAttention(definitions.ALiBi, _Module):
-    __doc__ = definitions.ALiBi.__doc__
+class ALiBiAttention(_definitions.ALiBi, _Module):
+    __doc__ = _definitions.ALiBi.__doc__
 
 
-class LinearAttention(definitions.Linear, _Module):
-    __doc__ = definitions.Linear.__doc__
+class LinearAttention(_definitions.Linear, _Module):
+    __doc__ = _definitions.Linear.__doc__
 
 
-class RPCAttention(definitions.RPC, _Module):
-    __doc__ = definitions.RPC.__doc__
+class RPCAttention(_definitions.RPC, _Module):
+    __doc__ = _definitions.RPC.__doc__
 
 
-class ScaledAttention(definitions.Scaled, _Module):
-    __doc__ = definitions.Scaled.__doc__
+class ScaledAttention(_definitions.Scaled, _Module):
+    __doc__ = _definitions.Scaled.__doc__
 
 
-class AGFAttention(definitions.AGF, _Module):
-    __doc__ = definitions.AGF.__doc__
+class AGFAttention(_definitions.AGF, _Module):
+    __doc__ = _definitions.AGF.__doc__
 
 
-class RFAAttention(definitions.RFA, _Module):
-    __doc__ = definitions.RFA.__doc__
+class RFAAttention(_definitions.RFA, _Module):
+    __doc__ = _definitions.RFA.__doc__
 
 
-class SCRFAAttention(definitions.SCRFA, _Module):
-    __doc__ = definitions.SCRFA.__doc__
+class SCRFAAttention(_definitions.SCRFA, _Module):
+    __doc__ = _definitions.SCRFA.__doc__
 
 
 LAYERS: dict[str, type[_Module]] = {

@@ -3,10 +3,10 @@
 from arrayattn._optional import needs_extra
 
 with needs_extra("train"):
-    from arrayattn.training.api import train_forecast, train_images, train_series, train_text
-    from arrayattn.training.comparison import compare
-    from arrayattn.training.errors import InputError, TrainingError
-    from arrayattn.training.runs import load, training_step
+    from arrayattn.training._api import train_forecast, train_images, train_series, train_text
+    from arrayattn.training._comparison import compare
+    from arrayattn.training._errors import InputError, TrainingError
+    from arrayattn.training._runs import load, training_step
 
 __all__ = [
     "InputError",

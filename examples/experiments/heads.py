@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from arrayattn import analysis, training
-from arrayattn.training.network import Inputs
+from arrayattn.training._network import Inputs
 
 WINDOWS = 32
 

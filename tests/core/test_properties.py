@@ -209,7 +209,7 @@ def test_backward_matches_finite_differences(backend, name):
 
 @pytest.mark.parametrize("mechanism", ["linear", "agf"])
 def test_the_whole_form_in_several_strips(portable, mechanism, monkeypatch):
-    monkeypatch.setattr("arrayattn.engines.factorised._CPU_STRIP", 1)
+    monkeypatch.setattr("arrayattn._engines.factorised._CPU_STRIP", 1)
     key_mask = np.arange(300) >= np.array([[0], [140]])  # one strip is all padding
     sizes = {"heads": 4, "kv_heads": 2, "queries": 270, "length": 300}
     portable.check(random_call(mechanism, key_mask=key_mask, **sizes))

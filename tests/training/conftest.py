@@ -22,5 +22,5 @@ def finished(tmp_path_factory):
 @pytest.fixture
 def no_plots():
     """Drawing takes longer than these small runs do."""
-    with mock.patch("arrayattn.training.runs.loss_plot", return_value=b""):
+    with mock.patch("arrayattn.training._runs.loss_plot", return_value=b""):
         yield

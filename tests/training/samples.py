@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from arrayattn import training
-from arrayattn.training.loop import Trainer
+from arrayattn.training._loop import Trainer
 
 SMALL = {"width": 16, "heads": 2, "steps": 6, "batch": 6, "device": "cpu"}
 TEXT = b"the quick brown fox jumps over the lazy dog. " * 60

@@ -6,10 +6,10 @@ from numpy.testing import assert_array_equal
 from PIL import Image
 
 from arrayattn.training import InputError
-from arrayattn.training.data import MAX_LENGTH, Corpus, Images, Observations, Series
-from arrayattn.training.readers import files
-from arrayattn.training.readers.images import read_images
-from arrayattn.training.readers.series import read_series
+from arrayattn.training._data import MAX_LENGTH, Corpus, Images, Observations, Series
+from arrayattn.training._readers import files
+from arrayattn.training._readers.images import read_images
+from arrayattn.training._readers.series import read_series
 
 
 def save(path, pixels):

@@ -15,9 +15,9 @@ import pytest
 import torch
 from PIL import Image
 
-from arrayattn.cli import agreement, main
+from arrayattn._cli import agreement, main
 from arrayattn.training import load
-from arrayattn.training.folders import RunFolder
+from arrayattn.training._folders import RunFolder
 from tests.training.samples import TEXT, bars, same_weights, waves
 
 ROOT = Path(__file__).parents[2]
@@ -135,10 +135,10 @@ def test_the_demo_notices_a_wrong_backend(monkeypatch):
 
 
 def test_info_fails_when_a_check_does(command, monkeypatch, capsys):
-    monkeypatch.setattr("arrayattn.cli.info.survey", lambda: [("numpy", "fine")])
-    monkeypatch.setattr("arrayattn.first_use.check_all", lambda: [("one", None)])
+    monkeypatch.setattr("arrayattn._cli.info.survey", lambda: [("numpy", "fine")])
+    monkeypatch.setattr("arrayattn._first_use.check_all", lambda: [("one", None)])
     assert "one  ok" in command("info --check")
-    monkeypatch.setattr("arrayattn.first_use.check_all", lambda: [("one", None), ("two", "off")])
+    monkeypatch.setattr("arrayattn._first_use.check_all", lambda: [("one", None), ("two", "off")])
     assert main(["info", "--check"]) == 1
     assert "two  FAILED: off" in capsys.readouterr().out
 
@@ -148,7 +148,7 @@ def test_with_numpy_alone_info_works_and_the_rest_name_the_extra():
         import sys
         for name in "torch mlx cupy jax rich pydantic matplotlib PIL safetensors".split():
             sys.modules[name] = None
-        from arrayattn.cli import main
+        from arrayattn._cli import main
         assert main(["info", "--check"]) == 0
         assert main(["demo"]) == main(["train", "text"]) == 1
     """

@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from arrayattn.training import InputError, compare
-from arrayattn.training.plots import length_plot, loss_plot, score_plot
-from arrayattn.training.reports import as_csv, print_table
+from arrayattn.training._plots import length_plot, loss_plot, score_plot
+from arrayattn.training._reports import as_csv, print_table
 from tests.training.samples import SMALL, TEXT, interrupted, ramps, waves
 
 pytestmark = pytest.mark.usefixtures("no_plots")

@@ -9,11 +9,11 @@ import torch
 from arrayattn import DecodeState
 from arrayattn.layers.torch import LAYERS
 from arrayattn.training import InputError, training_step
-from arrayattn.training.attention import parse_attention
-from arrayattn.training.network import Inputs
-from arrayattn.training.optimiser import clip_gradients, learning_rate, make_optimiser
-from arrayattn.training.settings import Settings
-from arrayattn.training.tasks import TASKS
+from arrayattn.training._attention import parse_attention
+from arrayattn.training._network import Inputs
+from arrayattn.training._optimiser import clip_gradients, learning_rate, make_optimiser
+from arrayattn.training._settings import Settings
+from arrayattn.training._tasks import TASKS
 from tests.training.samples import SMALL, TEXT, ramps, same_weights, train
 
 

@@ -14,9 +14,9 @@ import safetensors.torch
 import torch
 
 from arrayattn.training import InputError, TrainingError, load
-from arrayattn.training.folders import CHECKPOINT, RunFolder
-from arrayattn.training.runs import own_test_data
-from arrayattn.training.tasks.series import SeriesModel
+from arrayattn.training._folders import CHECKPOINT, RunFolder
+from arrayattn.training._runs import own_test_data
+from arrayattn.training._tasks.series import SeriesModel
 from tests.training.samples import (
     TASKS,
     contents,

@@ -8,11 +8,11 @@ import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from arrayattn.training import InputError, load, tokens, training_step
-from arrayattn.training.network import Inputs
-from arrayattn.training.tasks import TASKS, corruptions
-from arrayattn.training.tasks.classes import accuracies
-from arrayattn.training.tokens import Vocabulary, fetch_tokenizer
+from arrayattn.training import InputError, _tokens, load, training_step
+from arrayattn.training._network import Inputs
+from arrayattn.training._tasks import TASKS, corruptions
+from arrayattn.training._tasks.classes import accuracies
+from arrayattn.training._tokens import Vocabulary, fetch_tokenizer
 from tests.training.samples import SMALL, TEXT, bars, public_data, ramps, same_weights, train, waves
 
 LEARN = {"steps": 80, "learning_rate": 0.01, "layers": 1, "batch": 16}
@@ -73,7 +73,7 @@ def tokenizer_name(request, tmp_path):
 
 
 def test_tokens(tokenizer_name, tmp_path, monkeypatch, no_plots):
-    monkeypatch.setattr(tokens, "_PIECE", 37)  # cuts words and characters
+    monkeypatch.setattr(_tokens, "_PIECE", 37)  # cuts words and characters
     options = {"tokens": tokenizer_name, "steps": 1, "eval_lengths": [8], "width": 8}
     trained = train("text", PROSE.encode(), out=tmp_path / "run", **options)
     (tmp_path / "own.json").unlink(missing_ok=True)

@@ -9,10 +9,10 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from arrayattn.training import InputError
-from arrayattn.training.readers import files
-from arrayattn.training.readers.files import read_corpus
-from arrayattn.training.readers.observations import read_observations
-from arrayattn.training.readers.series import read_series
+from arrayattn.training._readers import files
+from arrayattn.training._readers.files import read_corpus
+from arrayattn.training._readers.observations import read_observations
+from arrayattn.training._readers.series import read_series
 from tests.training.samples import public_data
 
 NAN = np.nan

@@ -1,0 +1,97 @@
+"""Command-line options from the fields of a settings record, so that each is declared once."""
+
+import argparse
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal, get_args, get_origin
+
+from arrayattn.training._settings import Record, Runtime, Settings
+from arrayattn.training._tasks import TASKS
+
+
+def add_fields(
+    parser: argparse.ArgumentParser,
+    title: str,
+    record: type[Record],
+    names: Iterable[str],
+    *,
+    show_defaults: bool = True,
+) -> None:
+    """Only options that are given reach the command, and the record itself checks them."""
+    group = parser.add_argument_group(title)
+    for name in names:
+        field = record.model_fields[name]
+        default = getattr(record, "defaults", {}).get(name, field.default)
+        text = field.description or ""
+        if show_defaults and default is not None and default is not False:
+            text += f" (default: {default})"
+        keywords = _keywords(list(_parts(field.annotation)))
+        flag = f"--{name.replace('_', '-')}"
+        group.add_argument(
+            flag, default=argparse.SUPPRESS, help=text.replace("%", "%%"), **keywords
+        )
+
+
+def integers(text: str) -> list[int]:
+    return [int(part) for part in text.split(",")]
+
+
+class ExtendAll(argparse.Action):
+    """Gathers `--seeds 0 1`, `--seeds 0,1` and `--seeds 0 --seeds 1` into one list."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, flag: Any = None) -> None:
+        earlier = getattr(namespace, self.dest, None) or []
+        setattr(namespace, self.dest, earlier + [item for group in values for item in group])
+
+
+def _parts(annotation: Any) -> Iterator[Any]:
+    yield annotation
+    for part in get_args(annotation):
+        yield from _parts(part)
+
+
+def _keywords(parts: list[Any]) -> dict[str, Any]:
+    generic = {get_origin(part): get_args(part) for part in parts}
+    if bool in parts:
+        return {"action": "store_true"}
+    if Literal in generic:
+        return {"choices": generic[Literal]}
+    if list in generic and int in parts:
+        return {"nargs": "+", "type": integers, "action": ExtendAll, "metavar": "N"}
+    if list in generic:
+        return {"nargs": "+", "action": "extend", "metavar": "NAME"}
+    kind = next(kind for kind in (int, float, str) if kind in parts)
+    return {"type": kind, "metavar": {int: "N", float: "X", str: "TEXT"}[kind]}
+
+
+def task_parsers(
+    parser: argparse.ArgumentParser, *, without: Iterable[str] = ()
+) -> Iterator[tuple[str, argparse.ArgumentParser]]:
+    """A subcommand for each task, with what `train` and `compare` share."""
+    tasks = parser.add_subparsers(dest="task", required=True, metavar="TASK")
+    for name, model in TASKS.items():
+        summary = model.__doc__
+        task = tasks.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        task.add_argument("--train", "--data", metavar="PATH", help="if not the embedded data")
+        task.add_argument("--test", metavar="PATH", help="if not a share of the training data")
+        task.add_argument("--out", metavar="DIR", help="if not a folder under runs/")
+        task.add_argument("--quiet", action="store_true", help="no progress bar")
+        settings = model.settings_type
+        if settings.paper:
+            task.add_argument("--preset", choices=["paper"], help="the paper's full model size")
+        yield name, task
+        shared = [field for field in Settings.model_fields if field not in without]
+        own = [field for field in settings.model_fields if field not in Settings.model_fields]
+        add_fields(task, name, settings, own)
+        add_fields(task, "model and training", settings, shared)
+        add_fields(task, "running", Runtime, ["device", "impl", "checkpoint_every"])
+
+
+def add_changes(parser: argparse.ArgumentParser, *, evaluation: bool) -> None:
+    """The settings that may differ from the run's. Those of several tasks appear once."""
+    added: set[str] = set()
+    for name, model in TASKS.items():
+        settings = model.settings_type
+        fields = settings.for_reading + settings.for_evaluation * evaluation
+        new = [field for field in fields if field not in added]
+        add_fields(parser, f"{name}, if not as in the run", settings, new, show_defaults=False)
+        added.update(new)

@@ -1,0 +1,38 @@
+"""`arrayattn train TASK`."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from arrayattn._cli.flags import task_parsers
+from arrayattn._terminal import printable
+from arrayattn.training import _runs
+from arrayattn.training._comparison import folder_name
+from arrayattn.training._devices import is_first_process
+from arrayattn.training._reports import print_metrics
+from arrayattn.training._tasks import TASKS
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    for _, task in task_parsers(parser):
+        task.add_argument("--resume", action="store_true", help="continue the run in --out")
+    parser.set_defaults(run=run)
+
+
+def run(
+    task: str,
+    train: str | None,
+    test: str | None,
+    out: str | None,
+    resume: bool,
+    quiet: bool,
+    **options: Any,
+) -> None:
+    if out is None:
+        settings, _ = _runs.separate(TASKS[task], options)
+        data = f"-{Path(train).resolve().stem}" if train else ""
+        out = f"runs/{task}{data}-{folder_name(settings.attention)}-seed{settings.seed}"
+    model = _runs.train(TASKS[task], train, test, out, resume, options | {"progress": not quiet})
+    if is_first_process():
+        print_metrics(model.metrics)
+        print(f"The model, metrics.json and the loss curve are in {printable(out)}")

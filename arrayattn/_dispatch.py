@@ -1,0 +1,99 @@
+"""From arrays to their backend. No other module imports an adapter or a kernel."""
+
+import sys
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from arrayattn_backends import numpy as numpy_adapter
+from arrayattn_backends.problems import (
+    Array,
+)
+from arrayattn_backends.protocols import Backend
+from arrayattn_backends.standard import StandardBackend
+
+NUMPY = numpy_adapter.BACKEND
+
+# Each library with an adapter of the same name: its module, and its array class there.
+_LIBRARIES = {
+    "torch": ("torch", "Tensor"),
+    "mlx": ("mlx.core", "array"),
+    "cupy": ("cupy", "ndarray"),
+    "jax": ("jax", "Array"),
+}
+
+
+def _adapter(name: str) -> Backend:
+    # Import statements, because torch.compile cannot follow importlib.
+    if name == "torch":
+        from arrayattn_backends.torch import BACKEND
+    elif name == "mlx":
+        from arrayattn_backends.mlx import BACKEND
+    elif name == "cupy":
+        from arrayattn_backends.cupy import BACKEND
+    else:
+        from arrayattn_backends.jax import BACKEND
+    return BACKEND
+
+
+@cache
+def _standard_adapter(xp: Any, array_type: Any) -> Backend:
+    return StandardBackend(xp.__name__, xp, array_type)
+
+
+def find_backend(x: Any) -> Backend | None:
+    """The backend of an array. It looks only at libraries that are already imported."""
+    if isinstance(x, np.ndarray):
+        return NUMPY
+    for name, (module_name, class_name) in _LIBRARIES.items():
+        module = sys.modules.get(module_name)
+        if module is not None and isinstance(x, getattr(module, class_name)):
+            return _adapter(name)
+    if hasattr(x, "__array_namespace__") and not isinstance(x, np.generic):
+        return _standard_adapter(x.__array_namespace__(), x.__class__)
+    return None
+
+
+def type_name(x: object) -> str:
+    backend = find_backend(x)
+    return type(x).__name__ if backend is None else f"a {backend.name} array"
+
+
+def backend_of(**arrays: Array) -> Backend:
+    """The one backend of the named arrays."""
+    (first_name, first), *others = arrays.items()
+    backend = find_backend(first)
+    if backend is None:
+        raise TypeError(f"{first_name} must be an array, not {type(first).__name__}")
+    for name, x in others:
+        if not backend.owns(x):
+            raise TypeError(
+                f"{name} is {type_name(x)}, but {first_name} is {type_name(first)}: "
+                "they must be arrays of one library"
+            )
+    return backend
+
+
+def survey() -> list[tuple[str, str]]:
+    """Each backend and kernel, with its state or the reason that it is missing."""
+    from arrayattn_backends import cpu, cuda
+
+    def state(name: str) -> str:
+        if find_spec(name) is None:
+            return f"not installed (the '{'cuda13' if name == 'cupy' else name}' extra)"
+        try:
+            return _adapter(name).describe()
+        except (ImportError, OSError) as error:
+            return f"installed, but does not load: {error}"
+
+    libraries = [("numpy", NUMPY.describe()), *((name, state(name)) for name in _LIBRARIES)]
+    return [*libraries, ("cpu kernel", cpu.describe()), ("cuda kernels", cuda.describe())]
+
+
+def first_use_subjects() -> list[tuple[Any, Any, tuple[int, ...]]]:
+    """Each GPU kernel here, with an array of a device and dtype that it serves, and its widths."""
+    from arrayattn_backends import cuda
+
+    return [(kernel, like, cuda.WIDTHS) for kernel, like in cuda.installed()]

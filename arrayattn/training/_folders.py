@@ -1,0 +1,184 @@
+"""The run folder: JSON and safetensors, each file written whole or not at all."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from filelock import FileLock, Timeout
+from torch import Tensor
+
+from arrayattn.training._errors import InputError
+from arrayattn.training._settings import Record, checked
+
+FORMAT, VERSION = "arrayattn-run", 1
+
+RUN, CHECKPOINT, METRICS = "run.json", "checkpoint.safetensors", "metrics.json"
+TOKENIZER, LOSS_TABLE, LOSS_PLOT = "tokenizer.json", "loss.csv", "loss.png"
+
+
+class Source(Record):
+    path: str | None  # None for arrays and embedded data
+    sha256: str  # of the contents as read
+
+
+class Description(Record):
+    """The contents of run.json, which never change once a run has begun."""
+
+    format: str = FORMAT
+    version: int = VERSION
+    task: str
+    settings: dict[str, Any]
+    preparation: dict[str, Any]
+    train: Source
+    test: Source
+
+
+def write_atomically(path: Path, content: bytes | str) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def as_json(value: object) -> str:
+    return json.dumps(value, indent=2, allow_nan=False) + "\n"
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+
+    def has(self, name: str) -> bool:
+        return (self.path / name).exists()
+
+    def write(self, name: str, content: bytes | str) -> None:
+        write_atomically(self.path / name, content)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path} is a file; a run needs a folder")
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.path / ".lock", timeout=0)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise InputError(f"another process is training in {self.path}") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def begin(self, description: Description, *, resume: bool) -> None:
+        """Start a run here, or make sure that the one here is the same run."""
+        if self.has(RUN) and resume:
+            self._check_same(description)
+            return
+        if self.has(RUN):
+            raise InputError(
+                f"{self.path} already holds a run; continue it with --resume, "
+                "or choose another folder with --out"
+            )
+        preparation = dict(description.preparation)
+        tokenizer = preparation.get("tokenizer")
+        taken = [name for name in (CHECKPOINT, METRICS, LOSS_TABLE, LOSS_PLOT) if self.has(name)]
+        if tokenizer and self.has(TOKENIZER) and self._text(TOKENIZER) != tokenizer:
+            taken.append(TOKENIZER)
+        if taken:
+            raise InputError(f"{self.path} holds {taken[0]} of something else; use another folder")
+        if tokenizer:
+            self.write(TOKENIZER, tokenizer)
+            preparation["tokenizer"] = TOKENIZER
+        self.write(RUN, as_json(description.model_dump() | {"preparation": preparation}))
+
+    def _check_same(self, asked: Description) -> None:
+        found = self.description()
+        if found.task != asked.task:
+            raise InputError(f"{self.path} holds a {found.task} run, not a {asked.task} run")
+        changes = [
+            f"{name} was {found.settings.get(name)!r} and is now {value!r}"
+            for name, value in asked.settings.items()
+            if found.settings.get(name) != value
+        ]
+        changes += ["the training data differ"] * (found.train.sha256 != asked.train.sha256)
+        changes += ["the test data differ"] * (found.test.sha256 != asked.test.sha256)
+        if found.preparation.get("tokenizer") != asked.preparation.get("tokenizer"):
+            changes.append("the tokenizer differs")
+        if changes:
+            raise InputError(f"{self.path} holds another run: {'; '.join(changes)}")
+
+    def description(self) -> Description:
+        if not self.has(RUN):
+            raise InputError(f"{self.path} is not a run folder: it has no {RUN}")
+        fields = self._json(RUN)
+        if fields.get("format") != FORMAT:
+            raise InputError(f"{self.path / RUN} was not written by arrayattn")
+        if fields.get("version") != VERSION:
+            raise InputError(
+                f"{self.path / RUN} has format version {fields.get('version')!r}, "
+                f"and this arrayattn reads version {VERSION}"
+            )
+        try:
+            description = checked(Description, fields)
+        except InputError as error:
+            raise InputError(f"{self.path / RUN} is damaged: {error}") from None
+        if description.preparation.get("tokenizer"):
+            description.preparation["tokenizer"] = self._text(TOKENIZER)
+        return description
+
+    def metrics(self) -> dict[str, Any] | None:
+        """None until the run has finished."""
+        return self._json(METRICS) if self.has(METRICS) else None
+
+    def save_checkpoint(self, tensors: dict[str, Tensor]) -> None:
+        self.write(CHECKPOINT, safetensors.torch.save(tensors, self._stamp()))
+
+    def checkpoint(self) -> dict[str, Tensor]:
+        path = self.path / CHECKPOINT
+        if not path.is_file():
+            raise InputError(f"{self.path} has no {CHECKPOINT}")
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                stamp = file.metadata() or {}
+                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        except safetensors.SafetensorError as error:
+            raise InputError(f"{path} is truncated or is not a safetensors file: {error}") from None
+        if stamp.get("format") != FORMAT:
+            raise InputError(f"{path} was not written by arrayattn")
+        if stamp != self._stamp():
+            raise InputError(f"{path} belongs to another run than the {RUN} beside it")
+        return tensors
+
+    def _stamp(self) -> dict[str, str]:
+        """Ties a checkpoint to its run, since another run's weights may have the same shapes."""
+        fields = self._json(RUN)
+        identity = json.dumps([fields["settings"], fields["train"]["sha256"]], sort_keys=True)
+        run = hashlib.sha256(identity.encode()).hexdigest()
+        return {"format": FORMAT, "version": str(VERSION), "run": run}
+
+    def _text(self, name: str) -> str:
+        try:
+            return (self.path / name).read_bytes().decode("utf-8-sig")
+        except (FileNotFoundError, UnicodeDecodeError) as error:
+            raise InputError(f"{self.path / name} cannot be read: {error}") from None
+
+    def _json(self, name: str) -> dict[str, Any]:
+        try:
+            fields = json.loads(self._text(name))
+        except json.JSONDecodeError as error:
+            raise InputError(f"{self.path / name} is truncated or is not JSON: {error}") from None
+        if not isinstance(fields, dict):
+            raise InputError(f"{self.path / name} was not written by arrayattn")
+        return fields

@@ -1,0 +1,138 @@
+"""What every task provides: from its data to batches, a loss, metrics and predictions."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from arrayattn.training._attention import Mechanism, parse_attention
+from arrayattn.training._data import Array, Data
+from arrayattn.training._errors import InputError
+from arrayattn.training._network import Inputs, Layout, Transformer
+from arrayattn.training._settings import Record, Settings
+
+S = TypeVar("S", bound=Settings)
+P = TypeVar("P", bound=Record)
+D = TypeVar("D", bound=Data)
+
+Metrics = dict[str, Any]
+
+_TOKENS_AT_ONCE = 4096  # outside training
+
+
+class Batch(NamedTuple):
+    inputs: Inputs
+    targets: Tensor  # class indices, or numbers with NaN where there is nothing to predict
+
+    @property
+    def scored(self) -> int:
+        return int((~self.targets.isnan()).sum())
+
+
+class Examples(NamedTuple):
+    """`batch(indices, rng)` gives those examples, moved at random if there is a generator."""
+
+    size: int
+    batch: Callable[[Array, np.random.Generator | None], Batch]
+
+
+class Model(ABC, Generic[S, P, D]):
+    """A network with all that it needs to take raw data.
+
+    `settings` made it, `preparation` is what it learned about the training data (labels,
+    normalisation, time scale), `network` is the torch module, and `metrics` are its run's.
+    """
+
+    task: ClassVar[str]
+    baseline: ClassVar[tuple[str, ...]]  # what a comparison holds by default
+    settings_type: type[S]
+    preparation_type: type[P]
+
+    def __init__(self, settings: S, preparation: P, impl: str = "auto") -> None:
+        self.settings, self.preparation = settings, preparation
+        self.metrics: Metrics = {}
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(settings.seed)
+            self.network = Transformer(settings, self._mechanisms(), self._layout(), impl)
+        self.network.eval()
+
+    def _mechanisms(self) -> list[Mechanism]:
+        return parse_attention(self.settings.attention, self.settings.layers)
+
+    @abstractmethod
+    def _layout(self) -> Layout: ...
+
+    @classmethod
+    @abstractmethod
+    def _read(cls, source: Any, settings: S, like: D | P | None = None) -> list[D]:
+        """One set of data, or a training and a test set. None is the embedded data.
+
+        `like` is the training data or its preparation, when `source` has to match them.
+        """
+
+    @classmethod
+    @abstractmethod
+    def _prepare(cls, settings: S, train: D) -> P: ...
+
+    @abstractmethod
+    def _examples(self, data: D) -> Examples: ...
+
+    @abstractmethod
+    def _check(self, data: D, settings: S) -> None:
+        """Refuse data that `_measure` could not score."""
+
+    @abstractmethod
+    def _measure(self, data: D, settings: S) -> Metrics: ...
+
+    def _loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Summed over the batch's targets."""
+        return torch.nn.functional.cross_entropy(
+            outputs.float().flatten(0, -2), targets.flatten(), reduction="sum"
+        )
+
+    def evaluate(self, data: Any, **options: Any) -> Metrics:
+        """The task's metrics on a file or on arrays. `options` change evaluation settings."""
+        test, settings = self._take(data, options)
+        self._check(test, settings)
+        with self._inference():
+            metrics: Metrics = _finite(self._measure(test, settings))
+        return metrics
+
+    def _take(self, source: Any, options: dict[str, Any]) -> tuple[D, S]:
+        if source is None:
+            raise InputError("expected a path or arrays, got None")
+        settings = self.settings.after_training(**options)
+        return self._read(source, settings, self.preparation)[-1], settings
+
+    def _take_to_predict(self, source: Any, options: dict[str, Any]) -> D:
+        if unused := sorted(set(options) & set(self.settings.for_evaluation)):
+            raise InputError(f"{', '.join(unused)}: for evaluation, not for prediction")
+        return self._take(source, options)[0]
+
+    @contextmanager
+    def _inference(self) -> Iterator[None]:
+        was_training = self.network.training
+        self.network.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self.network.train(was_training)
+
+
+def in_groups(indices: Array, length: int) -> list[Array]:
+    """Indices of examples with `length` tokens, in groups that are cheap to hold at once."""
+    rows = max(1, _TOKENS_AT_ONCE // length)
+    return [indices[start : start + rows] for start in range(0, len(indices), rows)]
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so such a result becomes null."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,189 @@
+"""One pre-norm Transformer for every task. Shape letters: B batch, N tokens, W width."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import arrayattn as aa
+from arrayattn.layers.torch import LAYERS
+from arrayattn.training._attention import Mechanism
+from arrayattn.training._data import Array
+from arrayattn.training._errors import InputError
+from arrayattn.training._settings import Settings
+
+MAX_WEIGHTS = 2 * 10**9  # in the blocks; 32 GB with gradients and Adam's moments
+
+
+class Layout(NamedTuple):
+    """What a task asks of the network."""
+
+    inputs: int  # features of a token, or the size of the vocabulary
+    outputs: int
+    length: int  # the most tokens in a training example
+    tokens: bool = False  # inputs are indices into the vocabulary
+    causal: bool = False  # an output for each token; otherwise one, from the tokens' mean
+
+
+class Inputs(NamedTuple):
+    x: Tensor  # (B, N) indices or (B, N, features)
+    key_mask: Tensor | None = None  # (B, N); False is padding
+    times: Array | None = None  # (B, N) float64, with gaps near 1; NumPy, since MPS has no float64
+
+    def rows(self, rows: slice) -> "Inputs":
+        x, key_mask, times = self
+        return Inputs(
+            x[rows],
+            None if key_mask is None else key_mask[rows],
+            None if times is None else times[rows],
+        )
+
+
+class Block(nn.Module):
+    def __init__(self, settings: Settings, mechanism: Mechanism, causal: bool, impl: str) -> None:
+        super().__init__()
+        width, hidden = settings.width, settings.width * settings.expansion
+        self.attention_norm = nn.LayerNorm(width)
+        try:
+            self.attention: Any = LAYERS[mechanism.name](
+                width,
+                settings.heads,
+                head_width=settings.head_width,
+                causal=causal,
+                impl=impl,
+                **mechanism.options,
+            )
+        except (TypeError, ValueError) as error:
+            raise InputError(f"{mechanism.name}: {error}") from error
+        self.penalty_weight = mechanism.penalty
+        self.mlp_norm = nn.LayerNorm(width)
+        self.mlp = nn.Sequential(nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, width))
+        self.dropout = nn.Dropout(settings.dropout)
+
+    def forward(
+        self, x: Tensor, key_mask: Tensor | None, times: Array | None, state: aa.DecodeState | None
+    ) -> tuple[Tensor, Tensor | float]:
+        penalised = self.training and self.penalty_weight > 0
+        result = self.attention(
+            self.attention_norm(x),
+            key_mask=key_mask,
+            times=times if self.attention.takes_times else None,
+            return_penalty=penalised,
+            state=state,
+        )
+        attended, penalty = result if penalised else (result, 0.0)
+        x = x + self.dropout(attended)
+        return x + self.dropout(self.mlp(self.mlp_norm(x))), self.penalty_weight * penalty
+
+
+class Transformer(nn.Module):
+    def __init__(
+        self, settings: Settings, mechanisms: Sequence[Mechanism], layout: Layout, impl: str
+    ) -> None:
+        super().__init__()
+        _check_size(settings, mechanisms)
+        width = settings.width
+        self.layout, self.mechanisms = layout, mechanisms
+        self.positions = settings.positions
+        if self.positions == "auto":
+            self.positions = "none" if any(m.knows_positions for m in mechanisms) else "sinusoidal"
+        self.embedding = (nn.Embedding if layout.tokens else nn.Linear)(layout.inputs, width)
+        if self.positions == "learned":
+            self.position_table = nn.Parameter(0.2 * torch.randn(layout.length, width))
+        self.dropout = nn.Dropout(settings.dropout)
+        self.blocks = nn.ModuleList(Block(settings, m, layout.causal, impl) for m in mechanisms)
+        self.norm = nn.LayerNorm(width)
+        self.head = nn.Linear(width, layout.outputs)
+
+    @property
+    def device(self) -> torch.device:
+        return self.head.weight.device
+
+    @property
+    def attentions(self) -> list[Any]:
+        return [block.attention for block in self.blocks]
+
+    def forward(
+        self, inputs: Inputs, states: Sequence[aa.DecodeState] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The outputs, and each example's weighted penalty, which is zero outside training."""
+        features, penalty = self.features(inputs, states)
+        return self.head(features), penalty
+
+    def features(
+        self, inputs: Inputs, states: Sequence[aa.DecodeState] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """What the head reads: (B, N, W) when causal, and otherwise (B, W)."""
+        key_mask = None if inputs.key_mask is None else inputs.key_mask.to(self.device)
+        x = self._embed(inputs, start=states[0].length if states else 0)
+        penalty = x.new_zeros(len(x), dtype=torch.float32)
+        for index, block in enumerate(self.blocks):
+            x, block_penalty = block(x, key_mask, inputs.times, states[index] if states else None)
+            penalty = penalty + block_penalty
+        x = self.norm(x)
+        if self.layout.causal:
+            return x, penalty
+        if key_mask is None:
+            return x.mean(dim=1), penalty
+        return x.where(key_mask[..., None], 0).sum(dim=1) / key_mask.sum(1, keepdim=True), penalty
+
+    def _embed(self, inputs: Inputs, start: int) -> Tensor:
+        x = self.embedding(inputs.x.to(self.device)).float()
+        stop = start + x.shape[1]
+        self.check_length(stop)
+        if self.positions == "learned":
+            x = x + self.position_table[start:stop]
+        elif self.positions == "sinusoidal":
+            times = np.arange(start, stop) if inputs.times is None else inputs.times
+            x = x + sinusoids(times, x.shape[2]).to(self.device)
+        embedded: Tensor = self.dropout(x)
+        return embedded
+
+    def check_length(self, length: int) -> None:
+        if self.positions == "learned" and length > self.layout.length:
+            raise InputError(
+                f"learned positions end at the training length, {self.layout.length}, "
+                f"and {length} tokens are needed"
+            )
+        for mechanism in self.mechanisms:
+            if length > (mechanism.options.get("length") or length):
+                raise InputError(
+                    f"{mechanism.name}:length={mechanism.options['length']} is too small "
+                    f"for {length} tokens"
+                )
+
+    @torch.no_grad()
+    def paths(self, inputs: Inputs) -> list[str]:
+        """The code path that each layer's attention takes for these inputs."""
+        found = []
+
+        def explain(layer: Any, args: tuple[Tensor], options: dict[str, Any]) -> None:
+            call, arrays, keywords = layer.bind(
+                *args, key_mask=options["key_mask"], times=options["times"]
+            )
+            found.append(aa.explain(call, *arrays, **keywords).path)
+
+        hooks = [a.register_forward_pre_hook(explain, with_kwargs=True) for a in self.attentions]
+        try:
+            self.features(inputs)
+        finally:
+            for hook in hooks:
+                hook.remove()
+        return found
+
+
+def _check_size(settings: Settings, mechanisms: Sequence[Mechanism]) -> None:
+    width = settings.width
+    inner = settings.heads * settings.head_width if settings.head_width else width
+    weights = settings.layers * width * (4 * inner + 2 * settings.expansion * width)
+    weights += sum(settings.heads * (m.options.get("length") or 0) ** 2 for m in mechanisms)
+    if weights > MAX_WEIGHTS:
+        raise InputError(f"the model would have {weights:,} weights; the limit is {MAX_WEIGHTS:,}")
+
+
+def sinusoids(times: Array, width: int) -> Tensor:
+    frequencies = 10_000.0 ** (-torch.arange(0, width, 2, dtype=torch.float64) / width)
+    angles = torch.from_numpy(times)[..., None] * frequencies
+    return torch.cat([angles.sin(), angles.cos()], dim=-1)[..., :width].float()

@@ -1,0 +1,137 @@
+"""CSV and TSV files: find the separator and the header, and keep each row's line number."""
+
+import csv
+import itertools
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from arrayattn.training._errors import InputError
+from arrayattn.training._readers.files import read_lines
+
+_SEPARATORS = "\t;|,"  # by preference: commas also turn up inside numbers and text
+_SAMPLE_LINES = 200
+_MAX_CELL = 2**24
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+
+@dataclass
+class Table:
+    """Rows of equal width, stripped of spaces. The first is the header, if there is one."""
+
+    path: Path
+    separator: str
+    rows: list[Row]
+
+    def where(self, row: Row) -> str:
+        return f"{self.path}, line {row.line}"
+
+    def body(self, *, headed: bool) -> list[Row]:
+        """The rows of data. Files that were joined end to end repeat their header."""
+        rows = (
+            [row for row in self.rows if row.cells != self.rows[0].cells] if headed else self.rows
+        )
+        if not rows:
+            raise InputError(f"{self.path} has a header and no rows")
+        if rows[-1].cells[0] in ("Total", "TOTAL", "Sum"):
+            raise InputError(f"{self.where(rows[-1])}: this is a row of totals; remove it")
+        return rows
+
+    def find(self, names: Collection[str]) -> list[int]:
+        """The columns whose heading is one of `names`, whatever its case."""
+        wanted = {name.casefold() for name in names}
+        return [i for i, cell in enumerate(self.rows[0].cells) if cell.casefold() in wanted]
+
+    def column(self, name: str) -> int:
+        header = self.rows[0]
+        found = [i for i, cell in enumerate(header.cells) if cell == name] or self.find([name])
+        if len(found) != 1:
+            raise InputError(
+                f"{self.where(header)}: expected one column called {name!r} among {header.cells}"
+            )
+        return found[0]
+
+
+def read_table(path: Path) -> Table:
+    csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL))
+    lines = read_lines(path)
+    sample = list(itertools.islice(lines, _SAMPLE_LINES))
+    declared = re.fullmatch(r'"?sep=(.)"?\n?', sample[0]) if sample else None
+    if declared:
+        sample[0] = "\n"
+    separator = declared[1] if declared else _separator(sample)
+    rows = list(_rows(path, itertools.chain(sample, lines), separator))
+    if not rows:
+        raise InputError(f"{path} has no rows")
+    rows = _without_titles(rows)
+    table = Table(path, separator, rows)
+    width = max(_filled_width(rows[0]), Counter(map(_filled_width, rows)).most_common(1)[0][0])
+    for row in rows:
+        if len(row.cells) < width or any(row.cells[width:]):
+            raise InputError(f"{table.where(row)}: expected {width} cells, got {len(row.cells)}")
+    used = [column for column in range(width) if any(row.cells[column] for row in rows)]
+    table.rows = [Row(row.line, [row.cells[column] for column in used]) for row in rows]
+    return table
+
+
+def _separator(sample: list[str]) -> str:
+    """The separator that cuts most lines into the same number of cells."""
+
+    def agreement(separator: str) -> int:
+        widths = Counter(len(cells) for cells in csv.reader(sample, delimiter=separator))
+        return max((count for width, count in widths.items() if width > 1), default=0)
+
+    best = max(_SEPARATORS, key=agreement)
+    return best if agreement(best) * 3 >= sum(bool(line.strip()) for line in sample) else "\t"
+
+
+def _rows(path: Path, lines: Iterable[str], separator: str) -> Iterator[Row]:
+    # In a TSV file, a quote that does not wrap a whole cell is ordinary text.
+    if separator == "\t":
+        for number, line in enumerate(lines, 1):
+            cells = [_unquoted(cell.strip()) for cell in line.split("\t")]
+            if any(cells):
+                yield Row(number, cells)
+        return
+    spaced = re.compile(rf'" +(?={re.escape(separator)}|$)')
+    tidy = (spaced.sub('"', line) for line in lines)
+    reader = csv.reader(tidy, delimiter=separator, skipinitialspace=True, strict=True)
+    number = 1
+    try:
+        for raw in reader:
+            cells = [cell.strip() for cell in raw]
+            if any(cells):
+                yield Row(number, cells)
+            number = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"{path}, line {number}: bad quoting: {error}") from error
+
+
+def _unquoted(cell: str) -> str:
+    wrapped = re.fullmatch(r'"((?:[^"]|"")*)"', cell) if cell.startswith('"') else None
+    return wrapped[1].replace('""', '"').strip() if wrapped else cell
+
+
+def _filled_width(row: Row) -> int:
+    return max(index for index, cell in enumerate(row.cells, 1) if cell)
+
+
+def _without_titles(rows: list[Row]) -> list[Row]:
+    """Drop titles and comments: leading rows of words that fill fewer cells than is usual."""
+    filled = [sum(map(bool, row.cells)) for row in rows[:_SAMPLE_LINES]]
+    usual = Counter(filled).most_common(1)[0][0]
+    for index, (row, count) in enumerate(zip(rows, filled, strict=False)):
+        first = next(cell for cell in row.cells if cell)
+        unnamed_index = not row.cells[0] and count == usual - 1 > 1
+        looks_like_data = first[0].isdigit() and len(row.cells) >= usual and count > 1
+        comment = first.startswith("# ") and index + 1 < len(rows)
+        if not comment and (count >= usual or unnamed_index or looks_like_data):
+            return rows[index:]
+    return rows

@@ -1,0 +1,23 @@
+"""The four tasks. Each file has a task's settings, batches, metrics and predictions."""
+
+from typing import Any
+
+from arrayattn.training._errors import InputError
+from arrayattn.training._model import Model
+from arrayattn.training._tasks.forecast import ForecastModel
+from arrayattn.training._tasks.images import ImageModel
+from arrayattn.training._tasks.series import SeriesModel
+from arrayattn.training._tasks.text import TextModel
+
+TASKS: dict[str, type[Model[Any, Any, Any]]] = {
+    "text": TextModel,
+    "series": SeriesModel,
+    "forecast": ForecastModel,
+    "images": ImageModel,
+}
+
+
+def task_named(name: str) -> type[Model[Any, Any, Any]]:
+    if name not in TASKS:
+        raise InputError(f"there is no task {name!r}; choose from {', '.join(TASKS)}")
+    return TASKS[name]

@@ -1,0 +1,74 @@
+"""What the two classifiers share: the list of classes, and accuracy."""
+
+import os
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from arrayattn.training._data import Array, Images, Labels, Series
+from arrayattn.training._errors import InputError
+from arrayattn.training._model import Metrics
+
+D = TypeVar("D", Series, Images)
+
+
+class Prediction(NamedTuple):
+    labels: Labels  # the likeliest class of each case
+    probabilities: Array  # (cases, classes), in the order of `model.preparation.labels`
+
+    @classmethod
+    def of(cls, probabilities: Array, classes: Labels) -> "Prediction":
+        return cls(np.array(classes)[probabilities.argmax(axis=1)].tolist(), probabilities)
+
+
+def read_cases(source: Any, kind: type[D], read_file: Callable[[Path], list[D]]) -> list[D]:
+    """From a path, a record, the record's arguments as a tuple, or its first argument alone."""
+    if isinstance(source, str | os.PathLike):
+        return read_file(Path(source))
+    if isinstance(source, kind):
+        return [source]
+    return [kind(*source) if isinstance(source, tuple) else kind(source)]
+
+
+def classes_of(train: Series | Images) -> Labels:
+    classes: Labels = np.unique(train.required_labels()).tolist()
+    if len(classes) < 2:
+        raise InputError(f"{train.name} has one class, {classes[0]!r}; a classifier needs two")
+    spellings: dict[str, object] = {}
+    for label in classes:
+        if (other := spellings.setdefault(str(label).casefold().rstrip("."), label)) != label:
+            warnings.warn(f"{train.name}: {other!r} and {label!r} are two classes", stacklevel=2)
+            break
+    return classes
+
+
+def class_indices(data: Series | Images, classes: Labels) -> Array:
+    # By their text, so that an archive's 3 is a .ts file's "3".
+    index = {str(label): number for number, label in enumerate(classes)}
+    labels = [str(label) for label in data.required_labels()]
+    if unseen := sorted(set(labels) - set(index)):
+        raise InputError(f"{data.name} has labels that training never saw: {unseen[:10]}")
+    return np.array([index[label] for label in labels], np.int64)
+
+
+def sample(count: int, limit: int) -> Array:
+    """The same random cases for every model; all of them when `limit` is 0."""
+    return np.sort(np.random.default_rng(0).permutation(count)[: limit or count])
+
+
+def accuracies(scores: Array, truth: Array) -> Metrics:
+    correct = hits(scores, truth)
+    recalls = [correct[truth == label].mean() for label in np.unique(truth)]
+    return {
+        "test_accuracy": float(correct.mean()),
+        "test_balanced_accuracy": float(np.mean(recalls)),
+        "scored_cases": len(truth),
+    }
+
+
+def hits(scores: Array, truth: Array) -> Array:
+    """1 or 0 for each case, and NaN where the scores are not finite."""
+    return np.where(np.isfinite(scores).all(axis=1), scores.argmax(axis=1) == truth, np.nan)

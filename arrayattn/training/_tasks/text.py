@@ -1,0 +1,225 @@
+"""Language modelling, scored at and beyond the training length."""
+
+import math
+import os
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+import arrayattn as aa
+from arrayattn.training._data import MAX_LENGTH, Array, Corpus, spread
+from arrayattn.training._errors import InputError
+from arrayattn.training._model import Batch, Examples, Metrics, Model, in_groups
+from arrayattn.training._network import Inputs, Layout
+from arrayattn.training._readers.embedded import python_reference
+from arrayattn.training._readers.files import read_corpus
+from arrayattn.training._settings import Record, Settings, checked
+from arrayattn.training._tokens import Vocabulary, fetch_tokenizer
+
+_LOGITS_AT_ONCE = 2**24
+
+
+class TextSettings(Settings):
+    defaults: ClassVar[dict[str, Any]] = {
+        "attention": "sc-rfa",
+        "width": 128,
+        "positions": "auto",
+        "batch": 12,
+        "learning_rate": 6e-3,  # between RoPE's better rate and SC-RFA's, to favour neither
+        "test_share": 0.1,
+    }
+    paper: ClassVar[dict[str, Any]] = {
+        "tokens": "gpt2",
+        "length": 512,
+        "layers": 6,
+        "width": 256,
+        "heads": 8,
+        "head_width": 64,
+        "batch": 16,
+        "epochs": 15,
+        "learning_rate": 1e-3,
+        "weight_decay": 0.0,
+        "eval_limit": 0,
+    }
+    for_evaluation = ("eval_lengths", "eval_limit", "swap_rate")
+
+    tokens: str = Field("bytes", description="bytes, gpt2, or a byte-level tokenizer.json")
+    length: int = Field(128, ge=1, le=MAX_LENGTH, description="tokens in a training window")
+    eval_lengths: list[Annotated[int, Field(ge=1, le=16 * MAX_LENGTH)]] | None = Field(
+        None, min_length=1, description="if not 1, 2, 4 and 8 times the training length"
+    )
+    eval_limit: int = Field(131_072, ge=0, description="test tokens to score; 0 for all")
+    swap_rate: float = Field(0.05, ge=0, le=1, description="share of words swapped; 0 skips this")
+
+    @property
+    def lengths(self) -> list[int]:
+        return sorted(set(self.eval_lengths or [self.length * times for times in (1, 2, 4, 8)]))
+
+
+class TextPreparation(Record):
+    tokenizer: str | None  # its JSON; None for bytes
+
+
+class Sampling(Record):
+    count: int = Field(200, ge=0, le=16 * MAX_LENGTH, description="tokens to add")
+    temperature: float = Field(0.8, ge=0, description="0 takes the likeliest token")
+    top_k: int | None = Field(None, ge=1, description="draw from this many likeliest tokens")
+    horizon: int | None = Field(None, ge=1, description="positions that RFA layers remember")
+    seed: int = Field(0, ge=0, lt=2**63, description="for the draws")
+
+
+class TextModel(Model[TextSettings, TextPreparation, Corpus]):
+    """A causal language model on text, read as bytes or GPT-2 tokens."""
+
+    task = "text"
+    baseline = ("rope", "sc-rfa")
+    settings_type = TextSettings
+    preparation_type = TextPreparation
+
+    def __init__(
+        self, settings: TextSettings, preparation: TextPreparation, impl: str = "auto"
+    ) -> None:
+        self.vocabulary = Vocabulary(preparation.tokenizer)
+        super().__init__(settings, preparation, impl)
+
+    def predict(self, prompt: str, count: int = 10) -> list[tuple[str, float]]:
+        """The likeliest next tokens, with their probabilities."""
+        with self._inference():
+            features, _ = self.network.features(Inputs(self._prompt(prompt)))
+            chances = self.network.head(features[0, -1]).softmax(0)
+        best = chances.topk(min(count, len(chances)))
+        texts = [self.vocabulary.decode([token]) for token in best.indices.tolist()]
+        return list(zip(texts, best.values.tolist(), strict=True))
+
+    def generate(self, prompt: str = "\n", **options: Any) -> str:
+        """Text that follows `prompt`. The options: count, temperature, top_k, horizon, seed."""
+        sampling = checked(Sampling, options)
+        filters = ["rfa" in mechanism.name for mechanism in self.network.mechanisms]
+        if sampling.horizon and not any(filters):
+            raise InputError("horizon is for RFA layers, and this model has none")
+        states = [aa.DecodeState(horizon=sampling.horizon if rfa else None) for rfa in filters]
+        generator = torch.Generator().manual_seed(sampling.seed)
+        new = self._prompt(prompt)
+        self.network.check_length(new.shape[1] + sampling.count - 1)
+        tokens: list[int] = []
+        with self._inference():
+            for _ in range(sampling.count):
+                features, _ = self.network.features(Inputs(new), states)
+                tokens.append(_draw(self.network.head(features[0, -1]).cpu(), sampling, generator))
+                new = torch.tensor([tokens[-1:]])
+        return self.vocabulary.decode(tokens)
+
+    def _prompt(self, prompt: str) -> Tensor:
+        tokens = self.vocabulary.encode(np.frombuffer(prompt.encode(errors="replace"), np.uint8))
+        if not 0 < len(tokens) <= MAX_LENGTH:
+            raise InputError(
+                f"the prompt has {len(tokens)} tokens; the limits are 1 to {MAX_LENGTH}"
+            )
+        return torch.from_numpy(tokens.astype(np.int64))[None]
+
+    def _layout(self) -> Layout:
+        size = len(self.vocabulary)
+        return Layout(size, size, self.settings.length, tokens=True, causal=True)
+
+    @classmethod
+    def _read(cls, source: Any, settings: TextSettings, like: object = None) -> list[Corpus]:
+        if source is None:
+            return [python_reference()]
+        if isinstance(source, str) and "\n" in source:
+            raise InputError("a str is a file's path; pass text itself as bytes, text.encode()")
+        if isinstance(source, str | os.PathLike):
+            return [read_corpus(Path(source))]
+        if isinstance(source, bytes | bytearray):
+            source = np.frombuffer(source, np.uint8)
+        if isinstance(source, np.ndarray) and source.dtype == np.uint8 and source.ndim == 1:
+            source = Corpus(source)
+        if not isinstance(source, Corpus):
+            raise InputError(f"expected a path, bytes or a 1-D uint8 array, got {source!r:.60}")
+        return [source]
+
+    @classmethod
+    def _prepare(cls, settings: TextSettings, train: Corpus) -> TextPreparation:
+        return TextPreparation(tokenizer=fetch_tokenizer(settings.tokens))
+
+    def _tokens(self, data: Corpus, length: int, advice: str) -> Array:
+        tokens = self.vocabulary.encode(data.content)
+        if len(tokens) <= length:
+            raise InputError(
+                f"{data.name} is shorter than one window: it has {len(tokens):,} tokens and needs "
+                f"{length + 1:,}; give more text, or {advice}"
+            )
+        return tokens
+
+    def _examples(self, data: Corpus) -> Examples:
+        length = self.settings.length
+        tokens = self._tokens(data, length, "a shorter --length")
+        starts = len(tokens) - length
+
+        def batch(indices: Array, rng: np.random.Generator | None) -> Batch:
+            shifts = 0 if rng is None else rng.integers(length, size=len(indices))
+            windows = _windows(tokens, (indices * length + shifts) % starts, length)
+            tensor = torch.from_numpy(windows)
+            return Batch(Inputs(tensor[:, :-1]), tensor[:, 1:])
+
+        return Examples(math.ceil(starts / length), batch)
+
+    def _check(self, data: Corpus, settings: TextSettings) -> None:
+        longest = settings.lengths[-1]
+        self._tokens(data, longest, "shorter --eval-lengths")
+        if 0 < settings.eval_limit < longest:
+            raise InputError(f"eval_limit {settings.eval_limit} is less than the length {longest}")
+        try:
+            self.network.check_length(longest)
+        except InputError as error:
+            raise InputError(f"{error}; choose --eval-lengths that fit") from None
+
+    def _measure(self, data: Corpus, settings: TextSettings) -> Metrics:
+        """Every length scores the same tokens: blocks of the longest, spread over the text."""
+        tokens, longest = self.vocabulary.encode(data.content), settings.lengths[-1]
+        chosen = spread((len(tokens) - 1) // longest, settings.eval_limit // longest)
+        versions = {"test": _windows(tokens, chosen * longest, longest)}
+        if settings.swap_rate:
+            rng = np.random.default_rng(0)  # the same swaps for every model
+            versions["swapped"] = np.stack(
+                [self.vocabulary.swap_words(b, settings.swap_rate, rng) for b in versions["test"]]
+            )
+        metrics: Metrics = {}
+        for name, blocks in versions.items():
+            targets = blocks[:, 1:]
+            size = int(self.vocabulary.sizes[targets].sum())
+            nats = {str(length): self._nats(blocks, length) for length in settings.lengths}
+            metrics[f"{name}_bits_per_byte"] = {n: x / math.log(2) / size for n, x in nats.items()}
+            metrics[f"{name}_perplexity"] = {
+                n: float(np.exp(x / targets.size)) for n, x in nats.items()
+            }
+        return metrics | {"scored_tokens": targets.size, "scored_bytes": size}
+
+    def _nats(self, blocks: Array, length: int) -> float:
+        """The summed loss, with each block cut into windows that start without context."""
+        total = 0.0
+        rows = max(1, _LOGITS_AT_ONCE // len(self.vocabulary))
+        for start in range(0, blocks.shape[1] - 1, length):
+            for indices in in_groups(np.arange(len(blocks)), length):
+                windows = torch.from_numpy(blocks[indices, start : start + length + 1])
+                features, _ = self.network.features(Inputs(windows[:, :-1]))
+                targets = windows[:, 1:].flatten().to(features.device)
+                parts = zip(features.flatten(0, 1).split(rows), targets.split(rows), strict=True)
+                total += sum(self._loss(self.network.head(x), y).item() for x, y in parts)
+        return total
+
+
+def _windows(tokens: Array, starts: Array, length: int) -> Array:
+    """`length` inputs and one more token, the last one's target."""
+    return np.asarray(tokens[starts[:, None] + np.arange(length + 1)], np.int64)
+
+
+def _draw(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
+    if sampling.temperature == 0:
+        return int(logits.argmax())
+    best = logits.topk(min(sampling.top_k or len(logits), len(logits)))
+    chances = ((best.values - best.values[0]).double() / sampling.temperature).softmax(0)
+    return int(best.indices[torch.multinomial(chances, 1, generator=generator)])

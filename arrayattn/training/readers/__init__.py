@@ -1,1 +1,0 @@
-"""Users' files in, the records of `arrayattn.training.data` out. Nothing here imports torch."""
