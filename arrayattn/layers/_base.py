@@ -1,13 +1,16 @@
 """What every layer does, in any framework: project, attend, and project back."""
 
+import inspect
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypedDict, TypeVar
 
 from arrayattn._arguments import check_kind
 from arrayattn._decoding import DecodeState, decode
 from arrayattn._dispatch import backend_of
 from arrayattn._options import count, flag, implementation
 from arrayattn_backends.problems import Array
+
+Initialiser = TypeVar("Initialiser", bound=Callable[..., None])
 
 
 class BoundCall(NamedTuple):
@@ -24,9 +27,29 @@ class Context(NamedTuple):
     start: int
 
 
-class Layer:
-    """A mechanism with its weights. A framework's class adds the two `add_` methods."""
+class Shared(TypedDict, total=False):
+    """The keywords that every layer passes on to `Layer`."""
 
+    head_width: int | None  # width // heads by default, but free of the model's width
+    kv_heads: int | None  # fewer key and value heads than query heads
+    causal: bool  # attend only to earlier tokens; needed for decoding
+    bias: bool  # whether the projections add a constant
+    impl: str  # as in `softmax_attention`
+
+
+def shows_shared(initialiser: Initialiser) -> Initialiser:
+    """Spell out `**shared`, for `help` and for those who read a layer's options by inspection."""
+    *own, _ = inspect.signature(initialiser).parameters.values()
+    shared = [inspect.signature(Layer.__init__).parameters[name] for name in Shared.__annotations__]
+    vars(initialiser)["__signature__"] = inspect.Signature([*own[:3], *shared, *own[3:]])
+    initialiser.__annotations__ |= Shared.__annotations__
+    return initialiser
+
+
+class Layer:
+    """A mechanism with its weights. A framework's class adds the two `_add_` methods."""
+
+    _name: ClassVar[str]  # its key in `LAYERS`
     takes_times: ClassVar[bool] = False
     out_proj: Callable[[Array], Array]
 
@@ -34,12 +57,14 @@ class Layer:
         self,
         width: int,
         heads: int,
-        head_width: int | None,
-        kv_heads: int | None,
-        causal: bool,
-        bias: bool,
-        impl: str,
         projections: str,
+        /,
+        *,
+        head_width: int | None = None,
+        kv_heads: int | None = None,
+        causal: bool = False,
+        bias: bool = True,
+        impl: str = "auto",
     ) -> None:
         """`projections` has a letter for each projection of the tokens: "qkv", say."""
         super().__init__()
@@ -53,16 +78,20 @@ class Layer:
         if projections == "kv" and self.kv_heads != self.heads:
             raise ValueError("symmetric attention cannot share heads: leave kv_heads out")
         self.causal, self.impl = flag("causal", causal), implementation(impl)
-        self.projections = projections
+        self._projections = projections
         for name in projections:
             outputs = (self.kv_heads if name in "kv" else self.heads) * self.head_width
-            self.add_linear(f"{name}_proj", self.width, outputs, flag("bias", bias))
-        self.add_linear("out_proj", self.heads * self.head_width, self.width, bool(bias))
+            self._add_linear(f"{name}_proj", self.width, outputs, flag("bias", bias))
+        self._add_linear("out_proj", self.heads * self.head_width, self.width, bool(bias))
 
-    def add_linear(self, name: str, inputs: int, outputs: int, bias: bool) -> None:
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.__doc__ = cls.__doc__ or cls.__bases__[0].__doc__
+
+    def _add_linear(self, name: str, inputs: int, outputs: int, bias: bool) -> None:
         raise NotImplementedError
 
-    def add_array(self, name: str, start: Array, *, learned: bool) -> None:
+    def _add_array(self, name: str, start: Array, *, learned: bool) -> None:
         """Keep a NumPy array with the weights, as a parameter or as a constant."""
         raise NotImplementedError
 
@@ -90,7 +119,7 @@ class Layer:
         if key_mask is not None:
             x = xp.where(key_mask[..., None], x, 0.0)
         tokens = {}
-        for name in self.projections:
+        for name in self._projections:
             flat = getattr(self, f"{name}_proj")(x)
             split = (*flat.shape[:2], flat.shape[2] // self.head_width, self.head_width)
             tokens[name] = xp.permute_dims(xp.reshape(flat, split), (0, 2, 1, 3))

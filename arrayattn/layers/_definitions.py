@@ -1,15 +1,6 @@
-"""Each mechanism as a layer, with the papers' starting values, for any framework.
+"""Each mechanism as a layer, with the papers' starting values, for any framework."""
 
-Every layer takes `(width, heads)` and these keywords:
-
-    head_width   width // heads by default, but free of the model's width
-    causal       attend only to earlier tokens; needed for decoding
-    bias         whether the projections add a constant
-    impl         as in `softmax_attention`
-    kv_heads     fewer key and value heads than query heads; not for RPC
-"""
-
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Unpack
 
 import numpy as np
 
@@ -24,7 +15,7 @@ from arrayattn._mechanisms.rpc import RULES, rpc_attention
 from arrayattn._mechanisms.scaled import scaled_attention
 from arrayattn._mechanisms.softmax import alibi_slopes, softmax_attention
 from arrayattn._options import band, choice, count, flag, number
-from arrayattn.layers._base import BoundCall, Context, Layer
+from arrayattn.layers._base import BoundCall, Context, Layer, Shared, shows_shared
 from arrayattn_backends.problems import Array
 
 Window = tuple[int, int] | None
@@ -45,74 +36,45 @@ def _qkv(tokens: Tokens) -> tuple[Array, Array, Array]:
 class Softmax(Layer):
     """Softmax attention. `symmetric` uses the keys as queries, as SymViT does."""
 
+    _name = "softmax"
+
+    @shows_shared
     def __init__(
         self,
         width: int,
         heads: int,
         *,
-        head_width: int | None = None,
-        kv_heads: int | None = None,
-        causal: bool = False,
-        bias: bool = True,
-        impl: str = "auto",
         window: Window = None,
         symmetric: bool = False,
+        **shared: Unpack[Shared],
     ) -> None:
         projections = "kv" if flag("symmetric", symmetric) else "qkv"
-        super().__init__(width, heads, head_width, kv_heads, causal, bias, impl, projections)
+        super().__init__(width, heads, projections, **shared)
         self.window = _checked(window)
 
     def _call(self, tokens: Tokens, context: Context) -> BoundCall:
         return BoundCall(softmax_attention, _qkv(tokens), {"window": self.window})
 
 
-class ALiBi(Layer):
-    """Softmax attention less a fixed slope per head times the distance."""
-
-    slopes: Array
-
-    def __init__(
-        self,
-        width: int,
-        heads: int,
-        *,
-        head_width: int | None = None,
-        kv_heads: int | None = None,
-        causal: bool = False,
-        bias: bool = True,
-        impl: str = "auto",
-        window: Window = None,
-    ) -> None:
-        super().__init__(width, heads, head_width, kv_heads, causal, bias, impl, "qkv")
-        self.window = _checked(window)
-        self.add_array("slopes", alibi_slopes(heads), learned=False)
-
-    def _call(self, tokens: Tokens, context: Context) -> BoundCall:
-        options = {"alibi": self.slopes, "window": self.window}
-        return BoundCall(softmax_attention, _qkv(tokens), options)
-
-
 class RoPE(Layer):
     """Softmax attention with `rope` on queries and keys, at times / time_scale if given."""
 
+    _name = "rope"
     takes_times = True
 
+    @shows_shared
     def __init__(
         self,
         width: int,
         heads: int,
         *,
-        head_width: int | None = None,
-        kv_heads: int | None = None,
-        causal: bool = False,
-        bias: bool = True,
-        impl: str = "auto",
         window: Window = None,
         base: float = 10000.0,
         pairing: str = "halves",
         time_scale: float = 1.0,
+        **shared: Unpack[Shared],
     ) -> None:
-        super().__init__(width, heads, head_width, kv_heads, causal, bias, impl, "qkv")
+        super().__init__(width, heads, "qkv", **shared)
         if self.head_width % 2:
             raise ValueError(f"RoPE needs an even head_width, not {self.head_width}")
         self.window, self.base = _checked(window), number("base", base, above=0)
@@ -141,21 +103,33 @@ class RoPE(Layer):
         return BoundCall(softmax_attention, args, {"window": self.window})
 
 
+class ALiBi(Layer):
+    """Softmax attention less a fixed slope per head times the distance."""
+
+    _name = "alibi"
+    slopes: Array
+
+    @shows_shared
+    def __init__(
+        self, width: int, heads: int, *, window: Window = None, **shared: Unpack[Shared]
+    ) -> None:
+        super().__init__(width, heads, "qkv", **shared)
+        self.window = _checked(window)
+        self._add_array("slopes", alibi_slopes(heads), learned=False)
+
+    def _call(self, tokens: Tokens, context: Context) -> BoundCall:
+        options = {"alibi": self.slopes, "window": self.window}
+        return BoundCall(softmax_attention, _qkv(tokens), options)
+
+
 class Linear(Layer):
     """Linear attention."""
 
-    def __init__(
-        self,
-        width: int,
-        heads: int,
-        *,
-        head_width: int | None = None,
-        kv_heads: int | None = None,
-        causal: bool = False,
-        bias: bool = True,
-        impl: str = "auto",
-    ) -> None:
-        super().__init__(width, heads, head_width, kv_heads, causal, bias, impl, "qkv")
+    _name = "linear"
+
+    @shows_shared
+    def __init__(self, width: int, heads: int, **shared: Unpack[Shared]) -> None:
+        super().__init__(width, heads, "qkv", **shared)
 
     def _call(self, tokens: Tokens, context: Context) -> BoundCall:
         return BoundCall(linear_attention, _qkv(tokens), {})
@@ -164,20 +138,20 @@ class Linear(Layer):
 class RPC(Layer):
     """RPC-Attention. The paper runs 4 or 6 iterations in the first layer alone, or 2 in all."""
 
+    _name = "rpc"
+
+    @shows_shared
     def __init__(
         self,
         width: int,
         heads: int,
         *,
-        head_width: int | None = None,
-        causal: bool = False,
-        bias: bool = True,
-        impl: str = "auto",
         iterations: int = 4,
         lam: float = 4.0,
         rule: str = "released",
+        **shared: Unpack[Shared],
     ) -> None:
-        super().__init__(width, heads, head_width, None, causal, bias, impl, "kv")
+        super().__init__(width, heads, "kv", **shared)
         self.iterations, self.lam = count("iterations", iterations), number("lam", lam, least=0)
         self.rule = choice("rule", rule, RULES)
 
@@ -192,26 +166,24 @@ class Scaled(Layer):
     It learns one s a head or, given a `length`, a matrix S a head for up to that many tokens.
     """
 
+    _name = "scaled"
     s: Array
 
+    @shows_shared
     def __init__(
         self,
         width: int,
         heads: int,
         *,
-        head_width: int | None = None,
-        kv_heads: int | None = None,
-        causal: bool = False,
-        bias: bool = True,
-        impl: str = "auto",
         length: int | None = None,
         symmetric: bool = False,
+        **shared: Unpack[Shared],
     ) -> None:
         projections = "kv" if flag("symmetric", symmetric) else "qkv"
-        super().__init__(width, heads, head_width, kv_heads, causal, bias, impl, projections)
+        super().__init__(width, heads, projections, **shared)
         self.length = None if length is None else count("length", length)
         shape = (heads,) if length is None else (heads, length, length)
-        self.add_array("s", np.zeros(shape), learned=True)
+        self._add_array("s", np.zeros(shape), learned=True)
 
     def _call(self, tokens: Tokens, context: Context) -> BoundCall:
         s, stop = self.s, context.start + tokens["k"].shape[2]
@@ -225,27 +197,25 @@ class Scaled(Layer):
 class AGF(Layer):
     """Attentive Graph Filter. theta_0 is 1 unless learned, and the other terms start at 0."""
 
+    _name = "agf"
     raw_theta: Array
 
+    @shows_shared
     def __init__(
         self,
         width: int,
         heads: int,
         *,
-        head_width: int | None = None,
-        kv_heads: int | None = None,
-        causal: bool = False,
-        bias: bool = True,
-        impl: str = "auto",
         order: int = 4,
         basis: Basis = "legendre",
         learn_theta0: bool = False,
+        **shared: Unpack[Shared],
     ) -> None:
-        super().__init__(width, heads, head_width, kv_heads, causal, bias, impl, "uskv")
+        super().__init__(width, heads, "uskv", **shared)
         self.order, self.learn_theta0 = count("order", order), flag("learn_theta0", learn_theta0)
         jacobi_pair(basis, order)
         self.basis = basis if isinstance(basis, str) else (basis[0], basis[1])
-        self.add_array("raw_theta", np.zeros(order + self.learn_theta0), learned=True)
+        self._add_array("raw_theta", np.zeros(order + self.learn_theta0), learned=True)
 
     def theta(self) -> Array:
         """The (order + 1,) coefficients, each learned one the tanh of its parameter."""
@@ -268,19 +238,16 @@ class RFA(Layer):
     gaps near 1, so set `time_scale` to a typical gap of your `times`.
     """
 
+    _name = "rfa"
     takes_times = True
-    coupled: ClassVar[bool] = False
+    _coupled: ClassVar[bool] = False
 
+    @shows_shared
     def __init__(
         self,
         width: int,
         heads: int,
         *,
-        head_width: int | None = None,
-        kv_heads: int | None = None,
-        causal: bool = False,
-        bias: bool = True,
-        impl: str = "auto",
         window: Window = None,
         damping: float = _DAMPING,
         weight: str = "student",
@@ -290,8 +257,9 @@ class RFA(Layer):
         learn_omega: bool = False,
         learn_mu: bool = False,
         time_scale: float = 1.0,
+        **shared: Unpack[Shared],
     ) -> None:
-        super().__init__(width, heads, head_width, kv_heads, causal, bias, impl, "qkv")
+        super().__init__(width, heads, "qkv", **shared)
         if self.head_width % 4:
             raise ValueError(f"RFA needs a head_width that 4 divides, not {self.head_width}")
         if flag("learn_omega", learn_omega) > flag("rotate", rotate):
@@ -301,21 +269,21 @@ class RFA(Layer):
         if damping != _DAMPING and not decay:
             raise ValueError(f"damping={damping} contradicts decay=False")
         # Not `weight`: initialisers and quantisers take an attribute of that name for an array.
-        self.window, self.weighting = _checked(window), choice("weight", weight, WEIGHTS)
+        self.window, self._weighting = _checked(window), choice("weight", weight, WEIGHTS)
         self.rotate_values, self.learn_mu = flag("rotate_values", rotate_values), bool(learn_mu)
         self.time_scale = number("time_scale", time_scale, above=0)
 
         start = rfa_dynamics(
             heads,
             self.head_width,
-            coupled=self.coupled,
+            coupled=self._coupled,
             damping=damping,
             undamped_heads=None if decay else heads,
         )
         raw = unconstrain_dynamics(start._replace(omega=start.omega * bool(rotate)))
         on_request = {"omega": learn_omega, "mu": learn_mu}
         for name, field in raw._asdict().items():
-            self.add_array(f"raw_{name}", field, learned=bool(on_request.get(name, True)))
+            self._add_array(f"raw_{name}", field, learned=bool(on_request.get(name, True)))
 
     def dynamics(self) -> Dynamics:
         """The current dynamics, per unit of `time_scale`."""
@@ -336,7 +304,7 @@ class RFA(Layer):
             dynamics = Dynamics(omega / unit, mu / unit, sigma2 / unit, *rest)
         options: dict[str, Any] = {
             "times": context.times,
-            "weight": self.weighting,
+            "weight": self._weighting,
             "rotate_values": self.rotate_values,
             "window": self.window,
         }
@@ -346,4 +314,5 @@ class RFA(Layer):
 class SCRFA(RFA):
     """Spectrally coupled RFA: each head has its own band of frequencies, and decays to match."""
 
-    coupled = True
+    _name = "sc-rfa"
+    _coupled = True

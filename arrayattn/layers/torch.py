@@ -1,7 +1,7 @@
 """The layers as torch modules. Their weights load into the MLX ones, and back."""
 
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 from arrayattn._optional import needs_extra
 from arrayattn.layers import _definitions
@@ -13,10 +13,10 @@ with needs_extra("torch"):
 
 
 class _Module(Layer, torch.nn.Module):
-    def add_linear(self, name: str, inputs: int, outputs: int, bias: bool) -> None:
+    def _add_linear(self, name: str, inputs: int, outputs: int, bias: bool) -> None:
         self.add_module(name, torch.nn.Linear(inputs, outputs, bias))
 
-    def add_array(self, name: str, start: Array, *, learned: bool) -> None:
+    def _add_array(self, name: str, start: Array, *, learned: bool) -> None:
         dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
         tensor = torch.tensor(start, dtype=dtype)
         if learned:
@@ -38,50 +38,31 @@ class _Module(Layer, torch.nn.Module):
         return self
 
 
-class SoftmaxAttention(_definitions.Softmax, _Module):
-    __doc__ = _definitions.Softmax.__doc__
+class SoftmaxAttention(_definitions.Softmax, _Module): ...
 
 
-class RoPEAttention(_definitions.RoPE, _Module):
-    __doc__ = _definitions.RoPE.__doc__
+class RoPEAttention(_definitions.RoPE, _Module): ...
 
 
-class ALiBiAttention(_definitions.ALiBi, _Module):
-    __doc__ = _definitions.ALiBi.__doc__
+class ALiBiAttention(_definitions.ALiBi, _Module): ...
 
 
-class LinearAttention(_definitions.Linear, _Module):
-    __doc__ = _definitions.Linear.__doc__
+class LinearAttention(_definitions.Linear, _Module): ...
 
 
-class RPCAttention(_definitions.RPC, _Module):
-    __doc__ = _definitions.RPC.__doc__
+class RPCAttention(_definitions.RPC, _Module): ...
 
 
-class ScaledAttention(_definitions.Scaled, _Module):
-    __doc__ = _definitions.Scaled.__doc__
+class ScaledAttention(_definitions.Scaled, _Module): ...
 
 
-class AGFAttention(_definitions.AGF, _Module):
-    __doc__ = _definitions.AGF.__doc__
+class AGFAttention(_definitions.AGF, _Module): ...
 
 
-class RFAAttention(_definitions.RFA, _Module):
-    __doc__ = _definitions.RFA.__doc__
+class RFAAttention(_definitions.RFA, _Module): ...
 
 
-class SCRFAAttention(_definitions.SCRFA, _Module):
-    __doc__ = _definitions.SCRFA.__doc__
+class SCRFAAttention(_definitions.SCRFA, _Module): ...
 
 
-LAYERS: dict[str, type[_Module]] = {
-    "softmax": SoftmaxAttention,
-    "rope": RoPEAttention,
-    "alibi": ALiBiAttention,
-    "linear": LinearAttention,
-    "rpc": RPCAttention,
-    "scaled": ScaledAttention,
-    "agf": AGFAttention,
-    "rfa": RFAAttention,
-    "sc-rfa": SCRFAAttention,
-}
+LAYERS: dict[str, type[Any]] = {layer._name: layer for layer in _Module.__subclasses__()}
