@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from arrayattn import softmax_attention
 from arrayattn._optional import needs_extra
+from arrayattn._options import implementation
 from arrayattn.analysis import attention_weights
 
 with needs_extra("huggingface"):
@@ -56,9 +57,7 @@ class AttentionCall(NamedTuple):
 
 def register(impl: str = "auto") -> str:
     """Make our attention known to Transformers, and return the name for `attn_implementation`."""
-    if impl not in _NAMES:
-        raise ValueError(f"impl must be one of {', '.join(map(repr, _NAMES))}, got {impl!r}")
-    name = _NAMES[impl]
+    name = _NAMES[implementation(impl)]
     AttentionInterface.register(name, partial(_attend, impl))
     # Without a mask function of the same name, Transformers passes no mask at all.
     AttentionMaskInterface.register(name, _boolean_mask)

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from arrayattn._mechanisms.rpc import shrink
+from arrayattn._options import count, number
 from arrayattn.analysis._arrays import full_precision, norm, widened
 from arrayattn_backends.problems import Array
 
@@ -41,10 +42,11 @@ def principal_component_pursuit(
     xp, (matrix,) = widened(matrix=matrix)
     if matrix.ndim != 2:
         raise ValueError(f"expected one matrix, got shape {tuple(matrix.shape)}")
-    settings = {"lam": lam, "mu": mu, "tolerance": tolerance, "max_iterations": max_iterations}
-    for name, value in settings.items():
-        if value is not None and not 0 < value < math.inf:
-            raise ValueError(f"{name} must be positive and finite, got {value}")
+    lam, mu, tolerance = (
+        None if value is None else number(name, value, above=0)
+        for name, value in (("lam", lam), ("mu", mu), ("tolerance", tolerance))
+    )
+    count("max_iterations", max_iterations)
     if not xp.all(xp.isfinite(matrix)):
         raise ValueError("the matrix holds NaN or infinity")
     unit = float(xp.max(xp.abs(matrix)))
@@ -55,8 +57,8 @@ def principal_component_pursuit(
     matrix = matrix / unit
     size = float(norm(xp, matrix, (0, 1)))
     usual_mu = 1 / (4 * float(xp.mean(xp.abs(matrix))))
-    mu = usual_mu if mu is None else float(mu) * unit
-    lam = 1 / math.sqrt(max(matrix.shape)) if lam is None else float(lam)
+    mu = usual_mu if mu is None else mu * unit
+    lam = 1 / math.sqrt(max(matrix.shape)) if lam is None else lam
     if tolerance is None:
         tolerance = 1e-8 if matrix.dtype == xp.float64 else 1e-6
 

@@ -9,8 +9,9 @@ from arrayattn._call import Call, prepare
 from arrayattn._engines.arrays import cast, softmax
 from arrayattn._engines.pairwise import masked_scores, rule_of
 from arrayattn._engines.tiles import Tiling, join
+from arrayattn._mechanisms.rfa import Rfa
 from arrayattn._mechanisms.rpc import Rpc
-from arrayattn._mechanisms.scaled import Scaled
+from arrayattn._mechanisms.softmax import Softmax
 from arrayattn._operation import BoundOperation
 from arrayattn._routing import Engines
 from arrayattn_backends.problems import Array, Pairwise
@@ -101,7 +102,8 @@ def _blocks(call: Call, task: BoundOperation, chosen: list[int]) -> list[Array]:
     if isinstance(operation, Rpc):
         for attention, _, _ in operation.pursue(engines, arrays):
             problem = attention
-    if isinstance(problem, Pairwise) and not isinstance(operation, Scaled):
+    # Their result is one softmax over v. The probe is slower, but right for any other mechanism.
+    if isinstance(problem, Pairwise) and isinstance(operation, (Softmax, Rfa, Rpc)):
         return map_rows(task.backend, problem, chosen, lambda _, weights: weights)
     if task.impl == "fused":
         # The call fits a kernel, but the probe's values have another width and may not.
