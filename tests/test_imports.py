@@ -1,0 +1,55 @@
+"""The direction of imports that docs/architecture.md describes."""
+
+import ast
+from graphlib import TopologicalSorter
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+SHARED_RECORDS = {"arrayattn_backends.problems", "arrayattn_backends.protocols"}
+
+
+def modules():
+    for package in (ROOT / "arrayattn", ROOT / "backends" / "arrayattn_backends"):
+        for path in package.rglob("*.py"):
+            name = ".".join(path.relative_to(package.parent).with_suffix("").parts)
+            yield name.removesuffix(".__init__"), path
+
+
+MODULES = dict(modules())
+
+
+def imported_by(path):
+    """Our own modules, including those imported inside a function."""
+    found = set()
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import):
+            found |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            found |= {name if name in MODULES else node.module for name in names}
+    return found & MODULES.keys()
+
+
+IMPORTS = {name: imported_by(path) - {name} for name, path in MODULES.items()}
+
+
+def test_there_is_no_cycle():
+    order = list(TopologicalSorter(IMPORTS).static_order())  # raises, naming any cycle
+    assert order.index("arrayattn._dispatch") < order.index("arrayattn")
+
+
+def test_dispatch_alone_imports_a_backend():
+    importers = {
+        name
+        for name, imports in IMPORTS.items()
+        if not name.startswith("arrayattn_backends")
+        and any(x.startswith("arrayattn_backends") for x in imports - SHARED_RECORDS)
+    }
+    assert importers == {"arrayattn._dispatch"}
+
+
+def test_backends_import_nothing_of_the_library():
+    imports = [
+        x for name in IMPORTS if name.startswith("arrayattn_backends") for x in IMPORTS[name]
+    ]
+    assert {name.partition(".")[0] for name in imports} == {"arrayattn_backends"}
