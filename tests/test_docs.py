@@ -1,25 +1,78 @@
-"""The manual's code runs, and its links lead somewhere."""
+"""The manual's code runs, its commands exist, and its links lead somewhere."""
 
+import argparse
 import re
+import shlex
 from pathlib import Path
 
 import pytest
 
+from arrayattn._cli import main
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# The other pages' snippets need trained runs or downloads, and their own folders test them.
-SELF_CONTAINED = ["README.md", "docs/api.md", "docs/backends.md"]
+every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
-@pytest.mark.parametrize("page", SELF_CONTAINED)
-def test_snippets_run(page):
-    pytest.importorskip("torch")
-    snippets = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
-    assert snippets
-    exec(compile("\n".join(snippets), page, "exec"), {})
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+# tests/training runs the training pages, which need data files.
+WITH_CODE = [page for page in PAGES if blocks(page, "python") and "training" not in page.name]
+
+
+@pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
+def test_snippets_run(page, tmp_path, monkeypatch):
+    code = "\n".join(blocks(page, "python"))
+    for package in {"torch", "jax", "transformers"} & set(re.findall(r"\w+", code)):
+        pytest.importorskip(package)
+    if "plots" in code:
+        pytest.importorskip("matplotlib").use("agg")
+    monkeypatch.chdir(tmp_path)
+    try:
+        exec(compile(code, page.name, "exec"), {})
+    except OSError as error:
+        if "from_pretrained" not in code:
+            raise
+        pytest.skip(f"the model is not cached and cannot be downloaded: {error}")
+
+
+class Parsed(Exception):
+    pass
+
+
+def test_commands_parse(monkeypatch):
+    pytest.importorskip("arrayattn.training")
+    parse = argparse.ArgumentParser.parse_args
+
+    def parse_and_stop(parser, arguments):
+        raise Parsed(parse(parser, arguments))
+
+    monkeypatch.setattr(argparse.ArgumentParser, "parse_args", parse_and_stop)
+    script = "".join(block for page in PAGES for block in blocks(page, "sh")).replace("\\\n", " ")
+    commands = re.findall(r"^arrayattn ([^|>\n]*)", script, re.MULTILINE)
+    assert commands
+    for command in commands:
+        with pytest.raises(Parsed):
+            main(shlex.split(command, comments=True))
+
+
+@every_page
+def test_make_targets_exist(page):
+    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text("utf-8"), re.MULTILINE)
+    named = re.findall(r"(?:^|`)make ([\w-]+)", page.read_text("utf-8"), re.MULTILINE)
+    assert set(named) <= set(targets)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@every_page
 def test_links_resolve(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)[^)]*\)", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
