@@ -33,6 +33,9 @@ class Dynamics(NamedTuple):
     tau: Array  # inverse temperature
 
 
+Dynamics.__module__ = "arrayattn"  # so that a pickle names no private module
+
+
 def like_array(host: Array, like: Array | None) -> Array:
     """A float64 NumPy array in the library, device and dtype of `like`."""
     if like is None:

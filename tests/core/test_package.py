@@ -1,5 +1,6 @@
 """What importing the package does, with and without its compiled extension."""
 
+import pickle
 import subprocess
 import sys
 import textwrap
@@ -34,6 +35,13 @@ def test_a_library_is_tested_or_shows_as_skipped(name):
         pytest.skip(library.absence)
     x = library.array(np.eye(2), "float32")
     assert_close(library.numpy(aa.softmax_attention(x, x, x, window=(0, 0))), np.eye(2), 1e-6)
+
+
+def test_stored_dynamics_name_no_private_module():
+    dynamics = aa.Dynamics(*range(7))
+    stored = pickle.dumps(dynamics)
+    assert b"arrayattn._" not in stored
+    assert pickle.loads(stored) == dynamics
 
 
 def test_importing_and_calling_on_numpy_loads_no_other_package():
