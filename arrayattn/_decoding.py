@@ -57,7 +57,7 @@ def decode(
 
     The arrays, `key_mask` and `times` hold the new tokens alone, and `state` is updated in place,
     unless the call fails. Options and parameters must stay the same from call to call. Decoding is
-    for inference: torch refuses to record it.
+    for inference, and runs eagerly: not under autograd, `jax.jit` or `mx.compile`.
     """
     if not isinstance(state, DecodeState):
         raise TypeError(f"state must be a DecodeState, not {type(state).__name__}")
@@ -78,7 +78,8 @@ def _step(call: Call, state: DecodeState) -> Array:
     _check_against_state(call, state)
     if backend.tracks_gradients(arguments.arrays):
         raise RuntimeError(
-            "decoding has no gradients: call it under torch.no_grad(), and outside torch.func"
+            "decoding has no gradients, and changes its state in place: call it under "
+            "torch.no_grad(), and outside torch.func, jax.jit and JAX's other transforms"
         )
 
     cache = state._cache.draft()

@@ -31,6 +31,18 @@ class JaxBackend(StandardBackend):
         precision: AbstractContextManager[Any] = jax.default_matmul_precision("highest")
         return precision
 
+    def after(self, arrays: Sequence[Array], earlier: Sequence[Array]) -> Sequence[Array]:
+        # Left to itself, XLA computes every tile before it frees any. On a CPU it drops an
+        # optimization_barrier before scheduling, so the order rests on a test that always holds.
+        if not self.tracks_gradients(earlier):
+            return arrays
+        probe = sum(x[(0,) * x.ndim] for x in earlier)
+        always = (probe < 1) | ~(probe < 0)
+        return [jnp.where(always, x, 0) for x in arrays]
+
+    def tracks_gradients(self, arrays: Sequence[Array]) -> bool:
+        return any(isinstance(x, jax.core.Tracer) for x in arrays)
+
     def write(self, buffer: Array, start: int, tokens: Array) -> Array:
         return jax.lax.dynamic_update_slice_in_dim(buffer, tokens, start, axis=2)
 

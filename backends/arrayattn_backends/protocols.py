@@ -103,7 +103,7 @@ class Backend(Hashable, Protocol):
     def owns(self, x: object) -> bool: ...
 
     def kind(self, x: Array) -> str:
-        """One of "float", "integer", "bool" and "other"."""
+        """One of "float", "integer" and "bool". Otherwise "other", or a word such as "nested"."""
 
     def device(self, x: Array) -> Any:
         """What the namespace takes as `device=` to make an array beside x."""
@@ -134,7 +134,7 @@ class Backend(Hashable, Protocol):
         """Store tokens along axis 2, in place where the library can."""
 
     def tracks_gradients(self, arrays: Sequence[Array]) -> bool:
-        """Whether autodiff or another transform is known to be following any of these."""
+        """Whether autodiff, or a transform such as `jax.jit`, is known to follow any of these."""
 
     def kernel(self, like: Array) -> Kernel | str:
         """The kernel for the device of `like`, or why there is none."""
