@@ -70,7 +70,8 @@ class Arguments:
                 f"{name} is {type_name(x)}, but must be a {backend.name} array "
                 f"like {self.lead_name}{hint}"
             )
-        check_kind(backend.kind(x), name, x, kinds)
+        if (kind := backend.kind(x)) not in kinds:
+            check_kind(kind, name, x, kinds)
         if x is not self.lead and backend.device(x) != self.device:
             raise ValueError(
                 f"{name} is on device {backend.device(x)}, but {self.lead_name} is on {self.device}"
@@ -166,31 +167,50 @@ class Arguments:
         self._check_per_token("key_mask", key_mask, self.length(keys))
         return self._add_batched("key_mask", key_mask, (self.length(keys),))
 
-    def per_pair(self, name: str, x: Array | None, kind: str, rows: int | None = None) -> None:
-        """An array that broadcasts to (..., H, Nq, Nk), or to (..., H, rows, rows)."""
+    def per_pair(self, name: str, x: Array | None, kind: str) -> None:
+        """An array that broadcasts to (..., H, Nq, Nk)."""
         if x is None:
             return self.skip(name)
         self._check(name, x, kind)
-        pairs = (self.length(self.lead_name), self.length("k")) if rows is None else (rows, rows)
+        return self._add_matrices(name, x, (self.length(self.lead_name), self.length("k")))
+
+    def square(self, name: str, x: Array) -> None:
+        """Square matrices of any size, whose other axes broadcast to (..., H)."""
+        self._check(name, x, "float")
+        if x.shape[-2] != x.shape[-1]:
+            raise ValueError(f"{name} has shape {tuple(x.shape)}; a matrix must end in (Nk, Nk)")
+        return self._add_matrices(name, x, tuple(x.shape[-2:]))
+
+    def _add_matrices(self, name: str, x: Array, pairs: Shape) -> None:
         shape, target = tuple(x.shape), (*self.batch, self.heads, *pairs)
         if not _fits(shape, target):
             raise ValueError(f"{name} has shape {shape}, which does not broadcast to {target}")
         return self._add_batched(name, x, (1, 1, 1, *shape)[-3:], shareable=True)
 
     def per_head(
-        self, name: str, x: Any, tail: Shape = (), *, shared: bool = True, exact: bool = False
+        self,
+        name: str,
+        x: Any,
+        tail: Shape | None = (),
+        *,
+        shared: bool = True,
+        exact: bool = False,
     ) -> None:
         """A parameter of shape (H, *tail) or, if it may be `shared` by all heads, `tail`.
 
-        It takes the working dtype, unless it is float64 and has to stay `exact`.
+        A `tail` of None is one axis of any size but zero. The parameter takes the working dtype,
+        unless it is float64 and has to stay `exact`.
         """
-        xp, shape = self.xp, (self.heads, *tail)
+        xp = self.xp
         dtype = working_dtype(xp, self.lead.dtype)
-        if not self.backend.owns(x) and is_number(x) and not tail:
-            filled = xp.full(shape, float(x), dtype=dtype, device=self.device)
-            return self._add(Source(name, x, (), shape), filled)
+        if not self.backend.owns(x) and is_number(x) and tail == ():
+            filled = xp.full((self.heads,), float(x), dtype=dtype, device=self.device)
+            return self._add(Source(name, x, (), (self.heads,)), filled)
         self._check(name, x, "float")
         found = tuple(x.shape)
+        if tail is None and (tail := found[-1:]) in ((), (0,)):
+            raise ValueError(f"{name} has shape {found}; expected a last axis of size 1 or more")
+        shape = (self.heads, *tail)
         if found != shape and not (shared and found == tail):
             other = f" or {tail}" if shared and tail else " or a scalar" if shared else ""
             raise ValueError(f"{name} has shape {found}; expected {shape}{other}")
@@ -243,6 +263,7 @@ _EXPECTED = {
 def check_kind(kind: str, name: str, x: Array, kinds: Sequence[str]) -> None:
     if kind not in kinds:
         expected = " or ".join(_EXPECTED[kind] for kind in kinds)
-        raise TypeError(
-            f"{name} must be a plain {expected} array, not {type(x).__name__} of dtype {x.dtype}"
-        )
+        found = type(x).__name__
+        if kind not in (*_EXPECTED, "other"):
+            found = f"a {kind} {found}"
+        raise TypeError(f"{name} must be a plain {expected} array, not {found} of dtype {x.dtype}")

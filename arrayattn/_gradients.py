@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from arrayattn._arguments import check_kind
 from arrayattn._call import is_mechanism, prepare
 from arrayattn._dispatch import type_name
 from arrayattn._dynamics import Dynamics, constrain_dynamics, constrain_dynamics_backward
 from arrayattn._engines.arrays import cast
 from arrayattn._operation import BoundOperation
+from arrayattn._routing import NoKernelError
 from arrayattn_backends.problems import Array
 
 Pullback = Callable[[Any], tuple[Any, ...]]
@@ -54,8 +56,7 @@ def vjp(
             cotangent = np.asarray(cotangent)
         if not backend.owns(cotangent):
             raise TypeError(f"cotangent is {type_name(cotangent)}, but must be like the result")
-        if backend.kind(cotangent) != "float":
-            raise TypeError(f"cotangent must be real floating point, not {cotangent.dtype}")
+        check_kind(backend.kind(cotangent), "cotangent", cotangent, ["float"])
         expected = (tuple(out.shape), backend.device(out))
         if (found := (tuple(cotangent.shape), backend.device(cotangent))) != expected:
             raise ValueError(f"cotangent has shape and device {found}; expected {expected}")
@@ -80,5 +81,5 @@ def _followable(task: BoundOperation, arrays: Sequence[Array]) -> BoundOperation
     if not task.backend.tracks_gradients(arrays):
         return task
     if task.impl == "fused":
-        raise ValueError('autograd cannot follow vjp with impl="fused": detach the inputs')
+        raise NoKernelError('a transform cannot follow vjp with impl="fused": detach the inputs')
     return task.traceable()

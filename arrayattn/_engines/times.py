@@ -50,8 +50,8 @@ def positions(backend: Backend, start: int, stop: int, like: Array) -> Array:
 
 def first_unmasked(xp: Any, times: Array, key_mask: Array | None) -> Array:
     """The (B, 1, parts) time of each item's first real token, or zero if it has none."""
-    if key_mask is None or times.shape[1] == 0:
-        return xp.sum(times[:, :1, :], axis=1, keepdims=True)
+    if key_mask is None:
+        return times[:, :1, :] if times.shape[1] else xp.sum(times, axis=1, keepdims=True)
     is_first = key_mask & (xp.cumulative_sum(xp.astype(key_mask, xp.int32), axis=1) == 1)
     return xp.sum(xp.where(is_first[:, :, None], times, 0.0), axis=1, keepdims=True)
 
@@ -80,6 +80,32 @@ def elapsed(
         high, error = _two_sum(high, term)
         low = low + error
     return xp.stack(_two_sum(high, low), axis=-1)
+
+
+def key_and_query_times(
+    backend: Backend,
+    q: Array,
+    k: Array,
+    times: Array | None,
+    query_times: Array | None,
+    key_mask: Array | None,
+    start: int = 0,
+    origin: Array | None = None,
+) -> tuple[Array, Array]:
+    """Both as `elapsed` since `origin`, which is by default the first unmasked time.
+
+    Keys without times count from `start`, and queries without times take the last keys'.
+    """
+    xp = backend.xp
+    if times is None:
+        key_times = positions(backend, start, start + k.shape[2], q)
+    else:
+        origin = first_unmasked(xp, times, key_mask) if origin is None else origin
+        key_times = elapsed(xp, times, origin, key_mask)
+    if query_times is not None:
+        return key_times, elapsed(xp, query_times, origin)
+    extra = k.shape[2] - q.shape[2]
+    return key_times, key_times[:, extra:, :] if extra else key_times
 
 
 def lags(xp: Any, query_times: Array, key_times: Array, dtype: Any) -> Array:

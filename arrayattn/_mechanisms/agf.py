@@ -11,7 +11,7 @@ from arrayattn._arguments import Arguments
 from arrayattn._call import Call, mechanism
 from arrayattn._engines.arrays import cast, hide, softmax, softmax_backward, widen
 from arrayattn._engines.factors import Recurrence
-from arrayattn._mechanisms.linear import Linear
+from arrayattn._mechanisms.factorised import FactorisedOperation
 from arrayattn._operation import Arrays, Operation
 from arrayattn._options import choice, flag, number
 from arrayattn._routing import Engines
@@ -52,12 +52,10 @@ def agf_attention(
     arguments = Arguments(u=u, s=s, k=k, v=v)
     arguments.require_keys_and_values()
     arguments.require_same_shape("u", "s")
-    terms = theta.shape[-1] if getattr(theta, "ndim", 0) else 0
-    if terms == 0 and arguments.backend.owns(theta):
-        raise ValueError(f"theta has shape {tuple(theta.shape)}; expected (order + 1,) at least")
-    arguments.per_head("theta", theta, (terms,))
+    arguments.per_head("theta", theta, tail=None)
     arguments.key_mask(key_mask)
-    return Call(Agf(flag("causal", causal), *jacobi_pair(basis, terms - 1)), arguments, impl)
+    alpha, beta = jacobi_pair(basis, order=theta.shape[-1] - 1)
+    return Call(Agf(flag("causal", causal), alpha, beta), arguments, impl)
 
 
 def jacobi_pair(basis: Basis, order: int) -> tuple[float | None, float | None]:
@@ -88,7 +86,7 @@ def recurrence(alpha: float | None, beta: float | None, order: int) -> Recurrenc
 
 
 @dataclass(frozen=True)
-class Agf(Linear):
+class Agf(FactorisedOperation):
     alpha: float | None
     beta: float | None
 

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 from arrayattn._arguments import Arguments
-from arrayattn._cache import Cache
 from arrayattn._call import Call, mechanism
-from arrayattn._operation import Arrays, Operation
+from arrayattn._mechanisms.factorised import FactorisedOperation
+from arrayattn._operation import Arrays
 from arrayattn._options import flag
 from arrayattn._routing import Engines
-from arrayattn_backends.problems import Array, Factorised, FactorisedGradients, Summary
+from arrayattn_backends.problems import Array, Factorised, FactorisedGradients
 
 
 @mechanism
@@ -32,9 +32,7 @@ def linear_attention(
 
 
 @dataclass(frozen=True)
-class Linear(Operation):
-    causal: bool
-
+class Linear(FactorisedOperation):
     differentiable = 3
 
     def problem(self, engines: Engines, arrays: Arrays) -> Factorised:
@@ -42,19 +40,4 @@ class Linear(Operation):
         return Factorised(q, k, v, None, self.causal, key_mask)
 
     def select(self, d: FactorisedGradients) -> Arrays:
-        """The engine's gradients, in the order of the arrays."""
         return d.q, d.k, d.v
-
-    def forward(self, engines: Engines, arrays: Arrays) -> Arrays:
-        out, summary = engines.factorised(self.problem(engines, arrays))
-        return out, *summary
-
-    def backward(self, engines: Engines, arrays: Arrays, results: Arrays, d_out: Array) -> Arrays:
-        problem, summary = self.problem(engines, arrays), Summary(*results[1:])
-        return self.select(engines.factorised_backward(problem, summary, d_out))
-
-    def decode(self, engines: Engines, arrays: Arrays, cache: Cache) -> Array:
-        past = Summary(**cache.fixed) if cache.fixed else None
-        out, summary = engines.factorised(self.problem(engines, arrays)._replace(past=past))
-        cache.fixed = summary._asdict()
-        return out

@@ -15,7 +15,7 @@ Iteration amplifies rounding, so all of it runs in the working dtype.
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from arrayattn._arguments import Arguments
 from arrayattn._cache import Cache
@@ -102,6 +102,16 @@ def pursuit_backward(xp: Any, step: Pursuit, d_cleaned: Array, d_next: Array | N
     return Pursuit(d_kept + dx, -dx - dz, dz, d_threshold)
 
 
+class _Kept(NamedTuple):
+    """What the backward needs of one iteration."""
+
+    cleaned: Array  # C
+    low: Array  # L, with its softmax's statistics
+    peak: Array
+    total: Array
+    pending: Array
+
+
 @dataclass(frozen=True)
 class Rpc(Operation):
     iterations: int
@@ -168,7 +178,7 @@ class Rpc(Operation):
     def forward(self, engines: Engines, arrays: Arrays) -> Arrays:
         saved: list[Array] = []
         for attention, attended, pending in self.pursue(engines, arrays):
-            saved += [attention.k, *attended, pending]
+            saved += [attention.k, *attended, pending]  # a _Kept
         return cast(engines.xp, attended.out, arrays[0].dtype), *saved
 
     def backward(self, engines: Engines, arrays: Arrays, results: Arrays, d_out: Array) -> Arrays:
@@ -177,7 +187,8 @@ class Rpc(Operation):
         k, key_mask = problem.k, problem.key_mask
         size, entries = self._magnitudes(engines, k, key_mask)
         threshold = self._threshold(xp, size, entries)
-        steps = [results[start : start + 5] for start in range(1, len(results), 5)]
+        fields = len(_Kept._fields)
+        steps = [_Kept(*results[i : i + fields]) for i in range(1, len(results), fields)]
 
         d_low, d_pending = widen(xp, d_out), None
         sums: list[Array] = []
@@ -185,7 +196,8 @@ class Rpc(Operation):
             cleaned, *attended, _ = steps[index]
             attention = problem._replace(q=cleaned, k=cleaned)
             d = engines.pairwise_backward(attention, Attended(*attended), d_low)
-            low, pending = (steps[index - 1][1], steps[index - 1][4]) if index else (None, None)
+            before = steps[index - 1]
+            low, pending = (before.low, before.pending) if index else (None, None)
             step = Pursuit(k, low, pending, threshold)
             dk, d_low, d_pending, d_threshold = unclean(step, _add_into(d.q, d.k), d_pending)
             shares = [dk, d.v, d_threshold]

@@ -1,6 +1,7 @@
 """Scaled Attention (Teo and Nguyen 2024, arXiv 2406.13762).
 
 Kernel PCA centres the values before attention mixes them. Here that centring, I − S, is learned.
+Centring cancels the values' leading digits, so all of it runs in the working dtype.
 """
 
 import math
@@ -22,7 +23,7 @@ from arrayattn._mechanisms.softmax import dot_product
 from arrayattn._operation import Arrays, Operation
 from arrayattn._options import flag, optional_scale
 from arrayattn._routing import Engines
-from arrayattn_backends.problems import Array, Attended, Pairwise
+from arrayattn_backends.problems import Array, Attended, Pairwise, PairwiseGradients
 
 
 @mechanism
@@ -48,46 +49,75 @@ def scaled_attention(
     """
     arguments = Arguments(q=q, k=k, v=v)
     arguments.require_keys_and_values()
-    is_matrix = getattr(s, "ndim", 0) >= 2
-    if is_matrix:
+    if getattr(s, "ndim", 0) >= 2:
+        form: type[Scaled] = ScaledByMatrix
         # Decoding passes all of S with each few tokens, so the operation checks its size.
-        if s.shape[-2] != s.shape[-1]:
-            raise ValueError(f"s has shape {tuple(s.shape)}; a matrix must end in (Nk, Nk)")
-        arguments.per_pair("s", s, "float", rows=s.shape[-1])
+        arguments.square("s", s)
     else:
+        form = ScaledByAttention
         arguments.per_head("s", s)
     arguments.key_mask(key_mask)
-    return Call(Scaled(optional_scale(scale), flag("causal", causal), is_matrix), arguments, impl)
+    return Call(form(optional_scale(scale), flag("causal", causal)), arguments, impl)
 
 
 @dataclass(frozen=True)
 class Scaled(Operation):
+    """Attention over centred values. Each subclass is one form of S."""
+
     scale: float | None
     causal: bool
-    is_matrix: bool
 
     differentiable = 4
 
-    def _attention(self, q: Array, k: Array, v: Array, key_mask: Array | None) -> Pairwise:
-        rule = dot_product(self.scale, k)
-        return Pairwise(q, k, v, rule, None, 0 if self.causal else None, key_mask)
+    def centre(self, engines: Engines, plain: Pairwise, s: Array, rows: int) -> Arrays:
+        """The last `rows` of (I − S)·v, then whatever `centre_backward` wants kept."""
+        raise NotImplementedError
+
+    def centre_backward(
+        self, engines: Engines, plain: Pairwise, s: Array, kept: Arrays, d: PairwiseGradients
+    ) -> Arrays:
+        """The gradients of k, v and s, from `d`, those of the attention over centred values."""
+        raise NotImplementedError
+
+    def _plain(self, engines: Engines, arrays: Arrays) -> Pairwise:
+        """The attention over the values as they come."""
+        xp, (q, k, v, _, key_mask) = engines.xp, arrays
+        rule, right = dot_product(self.scale, k), 0 if self.causal else None
+        return Pairwise(widen(xp, q), widen(xp, k), widen(xp, v), rule, None, right, key_mask)
 
     def problem(self, engines: Engines, arrays: Arrays) -> Pairwise:
-        q, k, v, s, key_mask = arrays
-        if self.is_matrix and s.shape[3] != k.shape[2]:
-            expected = (k.shape[2], k.shape[2])
-            raise ValueError(f"s ends in shape {tuple(s.shape[2:])}; expected {expected}, (Nk, Nk)")
-        return self._attention(q, k, v, key_mask)
+        return self._plain(engines, arrays)
 
-    def _among_keys(
-        self, engines: Engines, new_k: Array, k: Array, v: Array, key_mask: Array | None
-    ) -> Pairwise:
-        """The attention of the last keys, `new_k`, to all of them."""
-        new_mask = None if key_mask is None else key_mask[:, k.shape[2] - new_k.shape[2] :]
-        queries = repeat_heads(engines.xp, new_k, math.lcm(k.shape[1], v.shape[1]))
-        # CuPy's `where` widens bfloat16, and a problem's data must have one dtype.
-        queries = cast(engines.xp, hide(engines.xp, queries, new_mask), k.dtype)
-        return self._attention(queries, k, v, key_mask)
+    def forward(self, engines: Engines, arrays: Arrays) -> Arrays:
+        plain = self.problem(engines, arrays)
+        centred, *kept = self.centre(engines, plain, arrays[3], plain.k.shape[2])
+        out, peak, total = engines.pairwise(plain._replace(v=centred))
+        return cast(engines.xp, out, arrays[0].dtype), peak, total, centred, *kept
+
+    def backward(self, engines: Engines, arrays: Arrays, results: Arrays, d_out: Array) -> Arrays:
+        xp, plain = engines.xp, self._plain(engines, arrays)
+        out, peak, total, centred, *kept = results
+        attended = Attended(widen(xp, out), peak, total)
+        d = engines.pairwise_backward(plain._replace(v=centred), attended, widen(xp, d_out))
+        return d.q, *self.centre_backward(engines, plain, arrays[3], kept, d)
+
+    def decode(self, engines: Engines, arrays: Arrays, cache: Cache) -> Array:
+        backend, new = engines.backend, self._plain(engines, arrays)
+        k, v = cache.extend(backend, "k", new.k), cache.extend(backend, "v", new.v)
+        plain = new._replace(k=k, v=v, key_mask=cache.extend_mask(backend, new.key_mask, k))
+        centred = self.centre(engines, plain, arrays[3], new.k.shape[2])[0]
+        attended = engines.pairwise(plain._replace(v=cache.extend(backend, "centred", centred)))
+        return cast(engines.xp, attended.out, arrays[0].dtype)
+
+
+class ScaledByMatrix(Scaled):
+    """S is given."""
+
+    def problem(self, engines: Engines, arrays: Arrays) -> Pairwise:
+        found, expected = tuple(arrays[3].shape[2:]), (arrays[1].shape[2],) * 2
+        if found != expected:
+            raise ValueError(f"s ends in shape {found}; expected {expected}, (Nk, Nk)")
+        return self._plain(engines, arrays)
 
     def _allowed(self, engines: Engines, s: Array, key_mask: Array | None) -> Array:
         """The last rows of S, with zeros where the masks forbid."""
@@ -100,53 +130,50 @@ class Scaled(Operation):
             s = xp.where(real, s, 0.0)
         return s
 
-    def _centre(self, engines: Engines, arrays: Arrays, rows: int) -> tuple[Array, Arrays]:
-        """The last `rows` of (I − S)·v, and the attention among keys if there was one."""
-        xp, (q, k, v, s, key_mask) = engines.xp, arrays
-        heads = q.shape[1]
-        if self.is_matrix:
-            values = repeat_heads(xp, hide(xp, widen(xp, v), key_mask), heads)
-            matrix = self._allowed(engines, cast(xp, last_tokens(s, rows), values.dtype), key_mask)
-            return cast(xp, last_tokens(values, rows) - matrix @ values, v.dtype), ()
-        smoothed = engines.pairwise(self._among_keys(engines, last_tokens(k, rows), k, v, key_mask))
-        values = repeat_heads(xp, widen(xp, last_tokens(v, rows)), heads)
-        means = repeat_heads(xp, widen(xp, smoothed.out), heads)
-        return cast(xp, values - xp.reshape(s, (heads, 1, 1)) * means, v.dtype), smoothed
+    def _operands(self, engines: Engines, plain: Pairwise, s: Array) -> tuple[Array, Array]:
+        """The last rows of S, and v for each query head."""
+        xp, key_mask = engines.xp, plain.key_mask
+        v = repeat_heads(xp, hide(xp, plain.v, key_mask), plain.q.shape[1])
+        return self._allowed(engines, cast(xp, s, v.dtype), key_mask), v
 
-    def forward(self, engines: Engines, arrays: Arrays) -> Arrays:
-        problem = self.problem(engines, arrays)
-        centred, smoothed = self._centre(engines, arrays, problem.k.shape[2])
-        return *engines.pairwise(problem._replace(v=centred)), centred, *smoothed
+    def centre(self, engines: Engines, plain: Pairwise, s: Array, rows: int) -> Arrays:
+        keys = plain.k.shape[2]
+        if keys > s.shape[3]:
+            raise ValueError(f"s covers {s.shape[3]} tokens, so it cannot decode token {keys}")
+        matrix, v = self._operands(engines, plain, last_tokens(s[:, :, :keys, :keys], rows))
+        return (last_tokens(v, rows) - matrix @ v,)
 
-    def backward(self, engines: Engines, arrays: Arrays, results: Arrays, d_out: Array) -> Arrays:
-        xp, (q, k, v, s, key_mask) = engines.xp, arrays
-        problem = self._attention(q, k, results[3], key_mask)
-        d = engines.pairwise_backward(problem, Attended(*results[:3]), d_out)
-        d_centred, heads = widen(xp, d.v), q.shape[1]
-        if self.is_matrix:
-            values = repeat_heads(xp, hide(xp, widen(xp, v), key_mask), heads)
-            matrix = self._allowed(engines, cast(xp, s, values.dtype), key_mask)
-            ds = self._allowed(engines, sum_to(xp, -d_centred @ values.mT, tuple(s.shape)), None)
-            return d.q, d.k, sum_heads(xp, d_centred - matrix.mT @ d_centred, v.shape[1]), ds
+    def centre_backward(
+        self, engines: Engines, plain: Pairwise, s: Array, kept: Arrays, d: PairwiseGradients
+    ) -> Arrays:
+        xp, (matrix, v) = engines.xp, self._operands(engines, plain, s)
+        ds = self._allowed(engines, sum_to(xp, -d.v @ v.mT, tuple(s.shape)), None)
+        return d.k, sum_heads(xp, d.v - matrix.mT @ d.v, plain.v.shape[1]), ds
 
-        smoothed, among = Attended(*results[4:]), self._among_keys(engines, k, k, v, key_mask)
-        ds = -xp.sum(d_centred * repeat_heads(xp, widen(xp, smoothed.out), heads), axis=(0, 2, 3))
-        d_means = sum_heads(xp, -s[:, None, None] * d_centred, among.q.shape[1])
-        inner = engines.pairwise_backward(among, smoothed, cast(xp, d_means, v.dtype))
-        dk = widen(xp, d.k) + widen(xp, inner.k) + sum_heads(xp, widen(xp, inner.q), k.shape[1])
-        return d.q, dk, sum_heads(xp, d_centred, v.shape[1]) + widen(xp, inner.v), ds
 
-    def decode(self, engines: Engines, arrays: Arrays, cache: Cache) -> Array:
-        backend, (q, new_k, new_v, s, new_mask) = engines.backend, arrays
-        length = cache.length + q.shape[2]
-        if self.is_matrix:
-            if length > s.shape[3]:
-                raise ValueError(
-                    f"s covers {s.shape[3]} tokens, so it cannot decode token {length}"
-                )
-            s = s[:, :, :length, :length]
-        k, v = cache.extend(backend, "k", new_k), cache.extend(backend, "v", new_v)
-        key_mask = cache.extend_mask(backend, new_mask, k)
-        centred = self._centre(engines, (q, k, v, s, key_mask), rows=q.shape[2])[0]
-        centred = cache.extend(backend, "centred", centred)
-        return engines.pairwise(self._attention(q, k, centred, key_mask)).out
+class ScaledByAttention(Scaled):
+    """S = s·softmax(scale·k·kᵀ), so S·v is s times a second attention."""
+
+    def _among_keys(self, engines: Engines, plain: Pairwise, rows: int) -> Pairwise:
+        """The attention of the last `rows` keys to all of them."""
+        xp, k, key_mask = engines.xp, plain.k, plain.key_mask
+        own_mask = None if key_mask is None else key_mask[:, k.shape[2] - rows :]
+        q = hide(xp, last_tokens(k, rows), own_mask)
+        return plain._replace(q=repeat_heads(xp, q, math.lcm(k.shape[1], plain.v.shape[1])))
+
+    def centre(self, engines: Engines, plain: Pairwise, s: Array, rows: int) -> Arrays:
+        xp, heads = engines.xp, plain.q.shape[1]
+        means = engines.pairwise(self._among_keys(engines, plain, rows))
+        v = repeat_heads(xp, last_tokens(plain.v, rows), heads)
+        return v - xp.reshape(s, (heads, 1, 1)) * repeat_heads(xp, means.out, heads), *means
+
+    def centre_backward(
+        self, engines: Engines, plain: Pairwise, s: Array, kept: Arrays, d: PairwiseGradients
+    ) -> Arrays:
+        xp, (q, k, v), means = engines.xp, plain[:3], Attended(*kept)
+        among = self._among_keys(engines, plain, k.shape[2])
+        ds = -xp.sum(d.v * repeat_heads(xp, means.out, q.shape[1]), axis=(0, 2, 3))
+        d_means = sum_heads(xp, -s[:, None, None] * d.v, among.q.shape[1])
+        inner = engines.pairwise_backward(among, means, d_means)
+        dk = d.k + inner.k + sum_heads(xp, inner.q, k.shape[1])
+        return dk, sum_heads(xp, d.v, v.shape[1]) + inner.v, ds

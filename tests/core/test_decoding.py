@@ -34,12 +34,12 @@ def step(backend, state, call, dtype="float32"):
         return backend.library.numpy(out)
 
 
-def check(backend, call, chunks, state=None, dtype="float32"):
+def check(backend, call, chunks, state=None, dtype="float32", rows=True):
     state = aa.DecodeState() if state is None else state
     edges = itertools.pairwise([0, *itertools.accumulate(chunks)])
     out = np.concatenate([step(backend, state, tokens(call, *e), dtype) for e in edges], axis=-2)
     assert state.length == sum(chunks)
-    assert_close(out, call.reference(gradients=False)["out"], call.tolerance(dtype))
+    assert_close(rows * out, rows * call.reference(gradients=False)["out"], call.tolerance(dtype))
     return state
 
 
@@ -95,16 +95,24 @@ def test_options(backend, mechanism, options):
 
 
 @rfa_only
+def test_an_empty_first_chunk_with_times_that_the_batch_shares(backend, mechanism):
+    call = random_call(mechanism, causal=True, times=np.arange(7) ** 1.5 + 1.7e9)
+    check(backend, call, [0, 3, 0, 4])
+
+
+@rfa_only
 @pytest.mark.parametrize("irregular", [False, True], ids=["regular", "irregular"])
 def test_a_horizon_counts_the_keys_that_it_drops(backend, mechanism, irregular):
     rng = np.random.default_rng(0)
     call = random_call(mechanism, length=50, causal=True, key_mask=rng.random((2, 50)) < 0.8)
     call = call.but(mu=np.array([2.0, 4.0]))
+    rows = True
     if irregular:
-        # Left padding only: a later padded query stands at the first time, beside dropped keys.
-        key_mask = np.arange(50) >= np.array([[0], [23]])
+        key_mask = call.options["key_mask"] & (np.arange(50) >= np.array([[0], [23]]))
         call = call.but(times=np.cumsum(rng.uniform(1, 2, (2, 50)), axis=-1), key_mask=key_mask)
-    check(backend, call, [20, 1, 1, 27, 1], aa.DecodeState(horizon=10))
+        # A padded query after the first real one stands at that one's time, beside dropped keys.
+        rows = (key_mask | (key_mask.cumsum(-1) == 0))[:, None, :, None]
+    check(backend, call, [20, 1, 1, 27, 1], aa.DecodeState(horizon=10), rows=rows)
 
 
 def sizes_while_decoding(call, state, count):

@@ -30,6 +30,14 @@ def test_sixteen_bit_results_are_rounded_once(backend, mechanism, dtype, causal)
     backend.check(call.map_data(lambda x: rounded(x, dtype)), dtype)
 
 
+@sixteen_bits
+@pytest.mark.parametrize("mechanism", ["scaled"])
+def test_sixteen_bit_values_are_centred_before_any_rounding(backend, mechanism, dtype):
+    call = random_call(mechanism, batch=(), length=20)
+    call = call.but(v=call.args["v"] + 30, s=np.ones(2))
+    backend.check(call.map_data(lambda x: rounded(x, dtype)), dtype)
+
+
 @pytest.mark.parametrize("dtype", ["float16"])
 @pytest.mark.parametrize("mechanism", ["softmax", "linear", "agf", "rfa"])
 def test_sixteen_bit_sums_pass_the_types_largest_number(backend, mechanism, dtype):

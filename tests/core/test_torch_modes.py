@@ -38,6 +38,11 @@ def test_jit_trace_is_refused():
         torch.jit.trace(lambda x: aa.softmax_attention(x, x, x), torch.ones(2, 5, 4))
 
 
+def test_vmap_over_no_items():
+    gradient = torch.func.grad(lambda x: aa.softmax_attention(x, x, x).sum())
+    assert torch.func.vmap(gradient)(torch.ones(0, 2, 5, 4)).shape == (0, 2, 5, 4)
+
+
 def test_a_default_device_and_a_parameter_keep_the_kernel():
     x = torch.nn.Parameter(torch.ones(2, 5, 4))
     with torch.device("cpu"):

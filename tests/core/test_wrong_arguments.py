@@ -78,6 +78,27 @@ def test_what_is_not_a_plain_array(mechanism):
     refuse(call, "k", "matrix", k=v[0, 0].view(np.matrix))
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("word", "convert"),
+    [
+        ("masked", lambda x: torch.masked.masked_tensor(x, x > 0)),
+        ("nested", lambda x: torch.nested.nested_tensor([x, x[:1]])),
+        ("nested", lambda x: torch.nested.nested_tensor([x, x[:1]], layout=torch.jagged)),
+        ("sparse_coo", torch.Tensor.to_sparse),
+    ],
+    ids=["masked", "nested", "jagged", "sparse"],
+)
+def test_tensors_that_are_not_plain(mechanism, word, convert):
+    backend, call = Backend(LIBRARIES["torch"], "auto"), random_call(mechanism)
+    for name, x in backend.prepare(call)[0].items():
+        refuse(call, name, word, backend=backend, **{name: convert(x)})
+    function, args, options = backend.bind(call)
+    out, pullback = aa.vjp(function, *args, **options)
+    with pytest.raises(TypeError, match=f"cotangent .* {word}"):
+        pullback(convert(out))
+
+
 def test_a_batch_of_masks_for_data_without_a_head_axis(backend, mechanism):
     call = random_call(mechanism, batch=(), heads=3, key_mask=np.ones((3, 7), bool))
     refuse(call, "key_mask", "(3, 7)", backend=backend)

@@ -6,6 +6,7 @@ from typing import Any
 
 import array_api_compat.torch
 import torch
+from torch.masked import MaskedTensor
 from torch.overrides import has_torch_function_unary
 
 from arrayattn_backends.cpu import CpuKernel
@@ -40,7 +41,11 @@ _CPU_KERNEL = CpuKernel(
 
 class TorchBackend(StandardBackend):
     def kind(self, x: Array) -> str:
-        return _KINDS.get(x.dtype, "other") if x.layout == torch.strided else "other"
+        if x.is_nested:
+            return "nested"
+        if x.layout != torch.strided:
+            return str(x.layout).removeprefix("torch.")
+        return "masked" if type(x) is MaskedTensor else _KINDS.get(x.dtype, "other")
 
     def on_accelerator(self, x: Array) -> bool:
         return not x.is_cpu

@@ -150,8 +150,13 @@ class _Recorded(torch.autograd.Function):
             pairs = zip(inputs, in_dims, strict=True)
             return [x if axis is None else x.select(axis, index) for x, axis in pairs]
 
-        items = [_record(*item(index)) for index in range(info.batch_size)]
-        outputs = tuple(torch.stack(parts) for parts in zip(*items, strict=True))
+        if info.batch_size:
+            items = [_record(*item(index)) for index in range(info.batch_size)]
+            outputs = tuple(torch.stack(parts) for parts in zip(*items, strict=True))
+        else:  # one item of zeros gives the shapes
+            pairs = zip(inputs, in_dims, strict=True)
+            zeros = [x if axis is None else x.sum(axis, dtype=x.dtype) for x, axis in pairs]
+            outputs = tuple(x[None][:0] for x in _record(*zeros))
         return outputs, (0,) * len(outputs)
 
 
