@@ -4,6 +4,9 @@ from typing import Any
 
 from arrayattn_backends.problems import Array
 
+# On Apple's M1 and M2, torch gets a product wrong once its inner axis reaches 32,767.
+LONGEST_INNER_AXIS = 2**14
+
 
 def working_dtype(xp: Any, dtype: Any) -> Any:
     """The dtype that sums run in: never below float32, and never narrower than the data."""
@@ -100,6 +103,16 @@ def sum_heads(xp: Any, x: Array, heads: int) -> Array:
     return x if x.shape[1] == heads else xp.sum(group_heads(xp, x, heads), axis=2)
 
 
+def long_matmul(x: Array, y: Array) -> Array:
+    """x @ y, for an inner axis that no tile bounds."""
+    inner = x.shape[-1]
+    if inner <= LONGEST_INNER_AXIS:
+        return x @ y
+    half = inner // 2
+    first = long_matmul(x[..., :half], y[..., :half, :])
+    return first + long_matmul(x[..., half:], y[..., half:, :])
+
+
 def _stack_heads(xp: Any, x: Array, groups: int) -> Array:
     batch, heads, rows, width = x.shape
     return x if heads == groups else xp.reshape(x, (batch, groups, heads // groups * rows, width))
@@ -113,4 +126,4 @@ def shared_matmul(xp: Any, x: Array, shared: Array) -> Array:
 
 def shared_gradient(xp: Any, x: Array, y: Array, heads: int) -> Array:
     """xᵀ @ y, summed over the query heads that share each of `heads` heads."""
-    return _stack_heads(xp, x, heads).mT @ _stack_heads(xp, y, heads)
+    return long_matmul(_stack_heads(xp, x, heads).mT, _stack_heads(xp, y, heads))

@@ -8,7 +8,15 @@ import math
 from typing import Any
 
 from arrayattn._engines import factors
-from arrayattn._engines.arrays import group_heads, hide, lowest, sum_to, ungroup_heads, widen
+from arrayattn._engines.arrays import (
+    LONGEST_INNER_AXIS,
+    group_heads,
+    hide,
+    lowest,
+    sum_to,
+    ungroup_heads,
+    widen,
+)
 from arrayattn._engines.causal_block import CausalBlock
 from arrayattn._engines.tiles import join, spans
 from arrayattn_backends.problems import Array, Factorised, FactorisedGradients, Summary
@@ -108,7 +116,7 @@ def _blocks(backend: Backend, problem: Factorised) -> list[slice]:
 def _strips(backend: Backend, tokens: Array) -> list[slice]:
     batch, heads, length, width = tokens.shape
     if backend.on_accelerator(tokens):
-        return [slice(0, length)]
+        return spans(length, LONGEST_INNER_AXIS)
     return spans(length, max(_CPU_STRIP // (batch * heads * width), _CPU_BLOCK))
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from arrayattn._engines.arrays import sum_to
+from arrayattn._engines.arrays import LONGEST_INNER_AXIS, sum_to
 from arrayattn_backends.problems import Array, Pairwise
 from arrayattn_backends.protocols import Backend
 
@@ -40,11 +40,13 @@ class Tiling:
         self.backend, self.problem = backend, problem
         batch, heads, queries, _ = problem.q.shape
         keys = problem.k.shape[2]
-        budget = _ACCELERATOR_TILE if backend.on_accelerator(problem.q) else _CPU_TILE
+        accelerated = backend.on_accelerator(problem.q)
+        budget = _ACCELERATOR_TILE if accelerated else _CPU_TILE
         side = 1 << (math.isqrt(max(budget // (batch * heads), 1)).bit_length() - 1)
         side = min(max(side, _SHORTEST_SIDE), _LONGEST_SIDE)
         self.rows = spans(queries, side)
-        self.columns = spans(keys, side * side // min(side, queries))
+        width = side * side // min(side, queries)
+        self.columns = spans(keys, min(width, LONGEST_INNER_AXIS) if accelerated else width)
         self.first_position = keys - queries
 
     def reach(self, rows: slice) -> slice:

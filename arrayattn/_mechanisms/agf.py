@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from arrayattn._arguments import Arguments
 from arrayattn._call import Call, mechanism
-from arrayattn._engines.arrays import cast, hide, softmax, softmax_backward, widen
+from arrayattn._engines.arrays import cast, hide, long_matmul, softmax, softmax_backward, widen
 from arrayattn._engines.factors import Recurrence
 from arrayattn._mechanisms.factorised import FactorisedOperation
 from arrayattn._operation import Arrays, Operation
@@ -133,7 +133,7 @@ class Orthogonality(Operation):
         for x, mask, axis in [(u, query_mask, -1), (k, key_mask, -2)]:
             factor = softmax(xp, hide(xp, widen(xp, x), mask, -math.inf), axis)
             identity = xp.eye(x.shape[3], dtype=factor.dtype, device=engines.backend.device(x))
-            found.append((factor, factor.mT @ factor - identity, axis))
+            found.append((factor, long_matmul(factor.mT, factor) - identity, axis))
         return found
 
     def forward(self, engines: Engines, arrays: Arrays) -> Arrays:

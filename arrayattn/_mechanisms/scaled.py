@@ -14,6 +14,7 @@ from arrayattn._engines.arrays import (
     cast,
     hide,
     last_tokens,
+    long_matmul,
     repeat_heads,
     sum_heads,
     sum_to,
@@ -141,14 +142,14 @@ class ScaledByMatrix(Scaled):
         if keys > s.shape[3]:
             raise ValueError(f"s covers {s.shape[3]} tokens, so it cannot decode token {keys}")
         matrix, v = self._operands(engines, plain, last_tokens(s[:, :, :keys, :keys], rows))
-        return (last_tokens(v, rows) - matrix @ v,)
+        return (last_tokens(v, rows) - long_matmul(matrix, v),)
 
     def centre_backward(
         self, engines: Engines, plain: Pairwise, s: Array, kept: Arrays, d: PairwiseGradients
     ) -> Arrays:
         xp, (matrix, v) = engines.xp, self._operands(engines, plain, s)
         ds = self._allowed(engines, sum_to(xp, -d.v @ v.mT, tuple(s.shape)), None)
-        return d.k, sum_heads(xp, d.v - matrix.mT @ d.v, plain.v.shape[1]), ds
+        return d.k, sum_heads(xp, d.v - long_matmul(matrix.mT, d.v), plain.v.shape[1]), ds
 
 
 class ScaledByAttention(Scaled):

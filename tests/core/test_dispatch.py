@@ -5,9 +5,10 @@ import pytest
 import torch
 
 import arrayattn as aa
+from arrayattn._engines.arrays import long_matmul
 from tests.backends import Backend
 from tests.calls import MECHANISMS, Call, random_call
-from tests.compare import assert_results_close
+from tests.compare import assert_close, assert_results_close
 from tests.libraries import LIBRARIES, Torch
 
 
@@ -80,6 +81,34 @@ def test_the_other_calls_on_torchs_meta_device():
     assert backend.run(Call("rope", {"x": x}, {"positions": np.arange(7)}))["out"].shape == x.shape
     assert backend.run(Call("agf_orthogonality", {"u": x, "k": x}))["out"].shape == (2,)
     assert aa.rfa_dynamics(2, 4, like=torch.zeros(1, device="meta")).omega.is_meta
+
+
+class InnerAxes(torch.overrides.TorchFunctionMode):
+    longest = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if "matmul" in function.__name__:
+            self.longest = max(self.longest, args[0].shape[-1])
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("mechanism", ["softmax", "linear", "agf", "rfa"])
+def test_no_product_is_too_long_for_apples_gpus(mechanism):
+    """The meta device counts as an accelerator."""
+    long_keys = random_call(mechanism, batch=(), heads=1, length=40_000, queries=16, width=2)
+    many_rows = random_call(mechanism, batch=(), heads=64, kv_heads=1, length=512, width=2)
+    calls = [long_keys, many_rows]
+    if mechanism == "agf":
+        calls.append(Call("agf_orthogonality", dict.fromkeys("uk", long_keys.args["k"])))
+    for call in calls:
+        with InnerAxes() as seen:
+            Backend(Meta(), "auto").run(call)
+        assert 0 < seen.longest < 32_767
+
+
+def test_a_long_product_in_parts():
+    x, y = np.random.default_rng(0).standard_normal((2, 2, 3, 40_001))
+    assert_close(long_matmul(x, y.mT), x @ y.mT, 1e-12)
 
 
 @pytest.mark.libraries("torch")

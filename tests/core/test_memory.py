@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.backends import Backend
-from tests.calls import random_call
+from tests.calls import MECHANISMS, random_call
 from tests.libraries import LIBRARIES
 
 
@@ -53,8 +53,11 @@ def test_numpy(mechanism, causal):
 
 
 @pytest.mark.libraries("mlx")
-@pytest.mark.parametrize("mechanism", ["softmax", "agf", "rfa"])
-def test_mlx_keeps_no_more_tiles_alive_for_being_lazy(backend, mechanism):
+@pytest.mark.parametrize(
+    ("mechanism", "impl"), [("softmax", "fused"), *((name, "portable") for name in MECHANISMS)]
+)
+def test_mlx_keeps_no_more_tiles_alive_for_being_lazy(library, mechanism, impl):
+    backend = Backend(library, impl)
     # Tiles are longer on a GPU. MLX frees from another thread, so its peak varies by a tile or two.
     length = 1024 if backend.library.is_slow else 4096
     assert growth(mlx_peak, backend, mechanism, True, "autodiff", (length, 3 * length)) <= 4.5
