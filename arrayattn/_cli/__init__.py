@@ -29,16 +29,20 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(
-        prog="arrayattn", description="Attention mechanisms with a theory behind them."
+        prog="arrayattn",
+        description="Attention mechanisms with a theory behind them.",
+        allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"arrayattn {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a label may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
-    expected: tuple[type[Exception], ...] = (MissingExtraError, OSError)
+    expected: tuple[type[Exception], ...] = (MissingExtraError, OSError, MemoryError)
     try:
         for name, summary in _COMMANDS.items():
-            command = commands.add_parser(name, help=summary, description=summary)
+            command = commands.add_parser(
+                name, help=summary, description=summary, allow_abbrev=False
+            )
             if arguments[:1] == [name]:
                 with needs_extra("train"):
                     if name != "info":
@@ -54,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except expected as error:
-        _say(f"error: {error}", *getattr(error, "__notes__", []))
+        _say(f"error: {str(error) or 'out of memory'}", *getattr(error, "__notes__", []))
         return 1
     except KeyboardInterrupt as interruption:
         _say("interrupted", *getattr(interruption, "__notes__", []))

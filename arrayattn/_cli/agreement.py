@@ -13,6 +13,8 @@ from arrayattn.training._data import Array
 from arrayattn.training._devices import pick_device
 
 SHAPE = (1, 4, 256, 32)
+# The previous library's threads spin for a tenth of a second, and slow the first calls.
+_LEAST_SECONDS = 0.2
 
 Convert = Callable[[Array], Any]
 Call = tuple[Callable[..., Any], tuple[Any, ...]]
@@ -47,9 +49,8 @@ def measure() -> Iterator[Result]:
 
 
 def _best_seconds(function: Callable[..., Any], args: tuple[Any, ...]) -> float:
-    # The previous library's threads spin for a tenth of a second, and slow the first calls.
     seconds: list[float] = []
-    while len(seconds) < 3 or sum(seconds) < 0.2:
+    while len(seconds) < 3 or sum(seconds) < _LEAST_SECONDS:
         seconds.append(_timed(function, args)[1])
     return min(seconds)
 

@@ -13,7 +13,7 @@ from arrayattn.training._devices import is_first_process
 from arrayattn.training._reports import print_table
 from arrayattn.training._tasks import TASKS
 
-_COMMA_BEFORE_A_MECHANISM = re.compile(rf",(?=(?:{'|'.join(LAYERS)})(?:[:,/]|$))")
+_COMMA_BEFORE_A_MECHANISM = re.compile(rf",(?=(?:{'|'.join(map(re.escape, LAYERS))})(?:[:,/]|$))")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
             "--attention",
             type=_COMMA_BEFORE_A_MECHANISM.split,
             metavar="A",
-            help=f"the first is the baseline (default: {' '.join(TASKS[name].baseline)})",
+            help=f"the first is the baseline (default: {' '.join(TASKS[name]._baseline)})",
             **many,
         )
         task.add_argument(

@@ -13,7 +13,7 @@ from arrayattn.training import InputError
 from arrayattn.training._folders import write_atomically
 from arrayattn.training._plots import length_plot
 from arrayattn.training._reports import print_table
-from arrayattn.training._runs import Dataset, Run, separate
+from arrayattn.training._runs import Run
 from arrayattn.training._tasks.text import TextModel
 
 _MODELS = {"rope": "RoPE", "sc-rfa": "SC-RFA"}
@@ -43,17 +43,14 @@ def run(file: str | None, steps: int, plot: Path) -> int:
     return int(not agreed)
 
 
-def _prepare(file: str | None, steps: int) -> dict[str, Run]:
-    length = TextModel.settings_type.build().length
+def _prepare(file: str | None, steps: int) -> dict[str, Run[TextModel]]:
+    length = TextModel._settings_type.build().length
     lengths = [length, 4 * length, 8 * length]
     options = {"steps": steps, "eval_lengths": lengths, "swap_rate": 0, "progress": True}
-    runs = {}
-    for attention, name in _MODELS.items():
-        settings, runtime = separate(TextModel, options | {"attention": attention})
-        runs[name] = Run(
-            TextModel, Dataset.read(TextModel, file, None, settings), settings, runtime
-        )
-    return runs
+    return {
+        name: Run.of(TextModel, file, None, options | {"attention": attention})
+        for attention, name in _MODELS.items()
+    }
 
 
 def _show_agreement() -> bool:
@@ -71,7 +68,7 @@ def _show_agreement() -> bool:
     return not wrong
 
 
-def _train(runs: dict[str, Run], plot: Path) -> None:
+def _train(runs: dict[str, Run[TextModel]], plot: Path) -> None:
     first = next(iter(runs.values()))
     data, length = first.dataset.train.name, first.model.settings.length
     print(printable(f"2. Two language models learn {data}, {length} bytes at a time."))

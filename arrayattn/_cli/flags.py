@@ -52,7 +52,7 @@ def _parts(annotation: Any) -> Iterator[Any]:
 def _keywords(parts: list[Any]) -> dict[str, Any]:
     generic = {get_origin(part): get_args(part) for part in parts}
     if bool in parts:
-        return {"action": "store_true"}
+        return {"action": argparse.BooleanOptionalAction}
     if Literal in generic:
         return {"choices": generic[Literal]}
     if list in generic and int in parts:
@@ -75,7 +75,7 @@ def task_parsers(
         task.add_argument("--test", metavar="PATH", help="if not a share of the training data")
         task.add_argument("--out", metavar="DIR", help="if not a folder under runs/")
         task.add_argument("--quiet", action="store_true", help="no progress bar")
-        settings = model.settings_type
+        settings = model._settings_type
         if settings.paper:
             task.add_argument("--preset", choices=["paper"], help="the paper's full model size")
         yield name, task
@@ -90,7 +90,7 @@ def add_changes(parser: argparse.ArgumentParser, *, evaluation: bool) -> None:
     """The settings that may differ from the run's. Those of several tasks appear once."""
     added: set[str] = set()
     for name, model in TASKS.items():
-        settings = model.settings_type
+        settings = model._settings_type
         fields = settings.for_reading + settings.for_evaluation * evaluation
         new = [field for field in fields if field not in added]
         add_fields(parser, f"{name}, if not as in the run", settings, new, show_defaults=False)

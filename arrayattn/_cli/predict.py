@@ -19,8 +19,8 @@ def run(out: str | None, **options: Any) -> None:
     cases = model._take_to_predict(source, options)
     if model.task == "text":
         # A window of the training length, which every mechanism handles well.
-        tokens = model.vocabulary.encode(cases.content)[-model.settings.length :]
-        table = as_csv(["token", "probability"], model.predict(model.vocabulary.decode(tokens)))
+        tokens = model._vocabulary.encode(cases.content)[-model.settings.length :]
+        table = as_csv(["token", "probability"], model.predict(model._vocabulary.decode(tokens)))
     elif model.task == "forecast":
         times, values = model.predict(cases)
         stamps = np.datetime_as_string(times, "auto") if model.preparation.dated else times

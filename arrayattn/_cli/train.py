@@ -6,10 +6,10 @@ from typing import Any
 
 from arrayattn._cli.flags import task_parsers
 from arrayattn._terminal import printable
-from arrayattn.training import _runs
 from arrayattn.training._comparison import folder_name
 from arrayattn.training._devices import is_first_process
 from arrayattn.training._reports import print_metrics
+from arrayattn.training._runs import Run
 from arrayattn.training._tasks import TASKS
 
 
@@ -28,11 +28,12 @@ def run(
     quiet: bool,
     **options: Any,
 ) -> None:
+    prepared = Run.of(TASKS[task], train, test, options | {"progress": not quiet})
     if out is None:
-        settings, _ = _runs.separate(TASKS[task], options)
+        settings = prepared.settings
         data = f"-{Path(train).resolve().stem}" if train else ""
         out = f"runs/{task}{data}-{folder_name(settings.attention)}-seed{settings.seed}"
-    model = _runs.train(TASKS[task], train, test, out, resume, options | {"progress": not quiet})
+    model = prepared.finish(out, resume=resume)
     if is_first_process():
         print_metrics(model.metrics)
         print(f"The model, metrics.json and the loss curve are in {printable(out)}")

@@ -9,14 +9,13 @@ from typing import Any
 from arrayattn._cli.flags import add_changes, add_fields
 from arrayattn.training import InputError, load
 from arrayattn.training._folders import write_atomically
-from arrayattn.training._runs import own_test_data
+from arrayattn.training._loading import own_test_data
 from arrayattn.training._settings import Runtime
 
 _RUNTIME = ("device", "impl")
 
 
 def add_run(parser: argparse.ArgumentParser) -> None:
-    parser.allow_abbrev = False
     parser.add_argument("folder", metavar="RUN", help="a folder that `arrayattn train` wrote")
     add_fields(parser, "running", Runtime, _RUNTIME)
 
@@ -45,6 +44,8 @@ def open_run_and_data(options: dict[str, Any], out: str | None) -> tuple[Any, An
         raise InputError(f"give one path, not both {path} and {data}")
     if out and Path(out).exists():
         raise InputError(f"{out} already exists; --out needs a new file")
+    if out and not Path(out).parent.is_dir():
+        raise InputError(f"there is no folder {Path(out).parent} for --out")
     model = open_run(options)
     return model, path or data or own_test_data(folder, model)
 

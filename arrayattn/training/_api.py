@@ -1,15 +1,18 @@
-"""The four training calls.
+"""The training calls.
 
-Each takes paths or arrays, and embedded data if given neither. Without test data, a share of the
-training data is held out. `out` is a run folder to write, and `resume` continues the run in it.
-`options` are the command line's, with underscores: `attention="agf:order=3"`, `steps=500`.
+Each `train_` call takes paths or arrays, and embedded data if given neither. Without test data, a
+share of the training data is held out. `out` is a run folder to write, and `resume` continues the
+run in it. `options` are the command line's, with underscores: `attention="agf:order=3"`.
 The model that comes back has `metrics`, `evaluate` and `predict`.
 """
 
+import itertools
+from collections.abc import Callable
 from typing import Any
 
-from arrayattn.training import _runs
-from arrayattn.training._runs import Folder
+from arrayattn.training._folders import Folder
+from arrayattn.training._runs import Run
+from arrayattn.training._tasks import task_named
 from arrayattn.training._tasks.forecast import ForecastModel
 from arrayattn.training._tasks.images import ImageModel
 from arrayattn.training._tasks.series import SeriesModel
@@ -25,7 +28,7 @@ def train_text(
     **options: Any,
 ) -> TextModel:
     """Train a language model on a path, on `bytes`, or on a uint8 array of UTF-8."""
-    return _runs.train(TextModel, train, test, out, resume, options)
+    return Run.of(TextModel, train, test, options).finish(out, resume=resume)
 
 
 def train_series(
@@ -40,7 +43,7 @@ def train_series(
 
     A case is an array `(length, channels)` with NaN for a missing value, or a list of strings.
     """
-    return _runs.train(SeriesModel, train, test, out, resume, options)
+    return Run.of(SeriesModel, train, test, options).finish(out, resume=resume)
 
 
 def train_forecast(
@@ -55,7 +58,7 @@ def train_forecast(
 
     `times` is `(rows,)`, as numbers or datetime64, and `values` is `(rows, channels)`.
     """
-    return _runs.train(ForecastModel, train, test, out, resume, options)
+    return Run.of(ForecastModel, train, test, options).finish(out, resume=resume)
 
 
 def train_images(
@@ -70,4 +73,11 @@ def train_images(
 
     `pixels` is `(count, height, width[, channels])`: integers to 255, or floats from 0 to 1.
     """
-    return _runs.train(ImageModel, train, test, out, resume, options)
+    return Run.of(ImageModel, train, test, options).finish(out, resume=resume)
+
+
+def training_step(task: str, data: Any = None, **options: Any) -> Callable[[], float]:
+    """For timing: a function that takes one optimiser step of a new model, and gives its loss."""
+    trainer = Run.of(task_named(task), data, None, options).trainer
+    counter = itertools.count()
+    return lambda: trainer.step(next(counter) % trainer.steps)

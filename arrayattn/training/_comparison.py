@@ -11,11 +11,11 @@ import numpy as np
 
 from arrayattn.training._devices import is_first_process
 from arrayattn.training._errors import InputError
-from arrayattn.training._folders import write_atomically
-from arrayattn.training._model import Metrics
+from arrayattn.training._folders import Folder, write_atomically
+from arrayattn.training._model import AnyModel, Metrics
 from arrayattn.training._plots import length_plot, score_plot
 from arrayattn.training._reports import as_csv
-from arrayattn.training._runs import Dataset, Folder, Run, separate
+from arrayattn.training._runs import Dataset, Run, separate
 from arrayattn.training._tasks import task_named
 
 TABLE, PLOT = "comparison.csv", "comparison.png"
@@ -24,7 +24,7 @@ _REPEATS = 3
 _MEASURES = ("test_", "swapped_bits", "swapped_perplexity", "accuracy_", "persistence_")
 
 
-class Row(NamedTuple):
+class ComparisonRow(NamedTuple):
     """One mechanism on one metric. A spread is a sample standard deviation; None for one run."""
 
     metric: str
@@ -48,14 +48,14 @@ def compare(
     seeds: Sequence[int] | None = None,
     folds: int | None = None,
     **options: Any,
-) -> list[Row]:
+) -> list[ComparisonRow]:
     """Train each mechanism with each seed on each fold, in a folder of its own under `out`.
 
     With neither `seeds` nor `folds` there are three seeds, or three folds if there is no test
     data. Finished runs are skipped and unfinished ones resume. `options` are those of training.
     """
     model_type = task_named(task)
-    mechanisms = [attention] if isinstance(attention, str) else attention or model_type.baseline
+    mechanisms = [attention] if isinstance(attention, str) else attention or model_type._baseline
     if "seed" in options:
         raise InputError("a comparison takes seeds, not seed")
     for name, values in (("attention", map(folder_name, mechanisms)), ("seeds", seeds or [])):
@@ -76,12 +76,17 @@ def compare(
         splits = {f"-fold{fold}": {"fold": fold, "test_share": share} for fold in range(folds)}
     repeats = list(itertools.product(seeds or range(1 if folds else _REPEATS), splits))
 
-    def build(mechanism: str, seed: int, split: str) -> Run:
+    def build(mechanism: str, seed: int, split: str) -> Run[AnyModel]:
         changes = {"attention": mechanism, "seed": seed} | splits[split]
         return Run(model_type, dataset, separate(model_type, options | changes)[0], runtime)
 
-    for mechanism in mechanisms[1:]:  # a slip in the last one should not cost the others' time
+    # A slip in a later mechanism, fold or seed should not cost the time of those before it.
+    for mechanism in mechanisms[1:]:
         build(mechanism, *repeats[0])
+    for split in list(splits)[1:]:
+        build(mechanisms[0], repeats[0][0], split)
+    for seed in seeds or []:
+        separate(model_type, options | {"seed": seed})
     results: dict[str, list[Metrics]] = {mechanism: [] for mechanism in mechanisms}
     for (seed, split), mechanism in itertools.product(repeats, mechanisms):
         folder = Path(out, folder_name(mechanism), f"seed{seed}{split}")
@@ -90,7 +95,7 @@ def compare(
     scores = {mechanism: _scores(runs) for mechanism, runs in results.items()}
     rows = _rows(results, scores)
     if is_first_process():
-        write_atomically(Path(out, TABLE), as_csv(Row._fields, rows))
+        write_atomically(Path(out, TABLE), as_csv(ComparisonRow._fields, rows))
         title = f"{Path(dataset.train.name).name}, {len(repeats)} × {len(mechanisms)} runs"
         write_atomically(Path(out, PLOT), _plot(task, results, scores, title))
     return rows
@@ -120,7 +125,7 @@ def _scores(runs: list[Metrics]) -> dict[str, list[float]]:
 
 def _rows(
     results: dict[str, list[Metrics]], scores: dict[str, dict[str, list[float]]]
-) -> list[Row]:
+) -> list[ComparisonRow]:
     first = next(iter(scores))
     rows = []
     for metric, mechanism in itertools.product(scores[first], scores):
@@ -128,7 +133,7 @@ def _rows(
         differences = values - scores[first][metric]
         paired, repeated = mechanism != first, len(runs) > 1
         rows.append(
-            Row(
+            ComparisonRow(
                 metric=metric,
                 attention=mechanism,
                 runs=len(runs),

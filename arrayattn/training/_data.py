@@ -16,6 +16,7 @@ Array = NDArray[Any]
 Labels = list[int] | list[str]
 
 MAX_LENGTH = 65_536  # tokens in one example
+MAX_MAGNITUDE = 1e100  # of a value or a time, so that squares and ratios stay finite
 
 
 class Data(Protocol):
@@ -160,7 +161,7 @@ class Images(_Labelled):
         name: str = "the images",
     ) -> None:
         self.name, self.names = name, names
-        array = np.asarray(pixels)
+        array = np.asarray(_rectangular(pixels, name))
         if array.ndim not in (3, 4) or array.size == 0 or array.dtype.kind not in "uif":
             raise InputError(
                 f"{name}: expected numbers of shape (count, height, width) or (count, height, "
@@ -276,29 +277,45 @@ def _digest(arrays: Iterable[Array], *details: object) -> str:
     return digest.hexdigest()
 
 
-def _channels(values: ArrayLike, where: str) -> Array:
+def _rectangular(values: ArrayLike, where: str) -> Array:
     try:
-        array = np.asanyarray(values)
+        return np.asanyarray(values)
     except ValueError as error:
         raise InputError(f"{where}: the rows differ in length") from error
+
+
+def _channels(values: ArrayLike, where: str) -> Array:
+    array = _rectangular(values, where)
     if array.dtype.kind not in "buif" or array.ndim not in (1, 2) or array.size == 0:
         raise InputError(
             f"{where}: expected real numbers of shape (length, channels), "
             f"got {array.dtype} of shape {array.shape}"
         )
-    table: Array = np.ma.filled(array.astype(np.float64), np.nan).reshape(len(array), -1)
-    if np.isinf(table).any():
-        raise InputError(f"{where} holds an infinite value; write a missing value as NaN")
-    return table
+    return _bounded(array, f"{where} holds a value").reshape(len(array), -1)
+
+
+def _bounded(array: Array, what: str) -> Array:
+    """As float64, with NaN for a masked entry."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        numbers: Array = np.ma.filled(array.astype(np.float64), np.nan)
+    if (np.abs(numbers) > MAX_MAGNITUDE).any():
+        raise InputError(
+            f"{what} that is infinite or past the limit of {MAX_MAGNITUDE:g}; "
+            "write a missing value as NaN"
+        )
+    numbers[np.isnan(numbers)] = np.nan  # a signalling NaN would set off warnings
+    return numbers
 
 
 def _times(times: ArrayLike, name: str) -> Array:
     array = np.asarray(times)
     if array.dtype.kind == "M":
+        if np.datetime_data(array.dtype)[0] in ("ps", "fs", "as"):
+            array = array.astype("datetime64[ns]")  # NumPy cannot compare these with seconds
         array = (array - np.datetime64(0, "s")) / np.timedelta64(1, "s")
     if array.dtype.kind not in "uif" or array.ndim != 1 or not np.isfinite(array).all():
         raise InputError(f"{name}: times must be finite numbers or datetime64, one for each step")
-    return array.astype(np.float64)
+    return _bounded(array, f"{name} holds a time")
 
 
 def _class_labels(labels: ArrayLike | None, count: int, name: str) -> Labels | None:
@@ -308,8 +325,13 @@ def _class_labels(labels: ArrayLike | None, count: int, name: str) -> Labels | N
     if array.shape not in ((count,), (count, 1)):
         raise InputError(f"{name}: expected {count} labels, one a case, got shape {array.shape}")
     array = array.reshape(count)
-    if array.dtype.kind == "f" and not (np.isfinite(array) & (array == np.round(array))).all():
-        raise InputError(f"{name} has regression targets, and a classifier needs class labels")
+    if array.dtype.kind == "f":
+        with np.errstate(invalid="ignore"):
+            whole = (np.abs(array) < np.float64(2**53)) & (array == np.round(array))
+        if not whole.all():
+            raise InputError(f"{name} has regression targets, and a classifier needs class labels")
     if array.dtype.kind in "buif":
         return [int(label) for label in array]
-    return [label.decode() if isinstance(label, bytes) else str(label) for label in array]
+    # Bytes that are not UTF-8, in an archive or in a folder's name, are spelled out.
+    raw = (x if isinstance(x, bytes) else str(x).encode(errors="backslashreplace") for x in array)
+    return [label.decode(errors="backslashreplace") for label in raw]

@@ -70,7 +70,7 @@ class World:
         if self.rank == 0:
             try:
                 outcome[0] = action()
-            except (InputError, TrainingError, OSError) as error:
+            except (InputError, TrainingError, OSError, MemoryError) as error:
                 outcome[1] = error
         distributed.broadcast_object_list(outcome)
         result: T = outcome[0]

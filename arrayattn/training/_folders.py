@@ -15,6 +15,8 @@ from torch import Tensor
 from arrayattn.training._errors import InputError
 from arrayattn.training._settings import Record, checked
 
+Folder = str | os.PathLike[str]
+
 FORMAT, VERSION = "arrayattn-run", 1
 
 RUN, CHECKPOINT, METRICS = "run.json", "checkpoint.safetensors", "metrics.json"
@@ -57,7 +59,7 @@ def as_json(value: object) -> str:
 
 
 class RunFolder:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: Folder) -> None:
         self.path = Path(path)
 
     def has(self, name: str) -> bool:
@@ -110,7 +112,8 @@ class RunFolder:
         changes = [
             f"{name} was {found.settings.get(name)!r} and is now {value!r}"
             for name, value in asked.settings.items()
-            if found.settings.get(name) != value
+            # The batch's parts change the result no more than the number of processes does.
+            if found.settings.get(name) != value and name != "accumulate"
         ]
         changes += ["the training data differ"] * (found.train.sha256 != asked.train.sha256)
         changes += ["the test data differ"] * (found.test.sha256 != asked.test.sha256)
@@ -140,7 +143,12 @@ class RunFolder:
 
     def metrics(self) -> dict[str, Any] | None:
         """None until the run has finished."""
-        return self._json(METRICS) if self.has(METRICS) else None
+        if not self.has(METRICS):
+            return None
+        metrics = self._json(METRICS)
+        if not {"task", "parameters", "train_seconds"} <= metrics.keys():
+            raise InputError(f"{self.path / METRICS} was not written by arrayattn")
+        return metrics
 
     def save_checkpoint(self, tensors: dict[str, Tensor]) -> None:
         self.write(CHECKPOINT, safetensors.torch.save(tensors, self._stamp()))
@@ -171,13 +179,15 @@ class RunFolder:
     def _text(self, name: str) -> str:
         try:
             return (self.path / name).read_bytes().decode("utf-8-sig")
-        except (FileNotFoundError, UnicodeDecodeError) as error:
+        except (FileNotFoundError, IsADirectoryError, UnicodeDecodeError) as error:
             raise InputError(f"{self.path / name} cannot be read: {error}") from None
 
     def _json(self, name: str) -> dict[str, Any]:
+        text = self._text(name)
         try:
-            fields = json.loads(self._text(name))
-        except json.JSONDecodeError as error:
+            fields = json.loads(text)
+            as_json(fields)  # refuses NaN and infinity, which Python reads though JSON has neither
+        except (ValueError, RecursionError) as error:
             raise InputError(f"{self.path / name} is truncated or is not JSON: {error}") from None
         if not isinstance(fields, dict):
             raise InputError(f"{self.path / name} was not written by arrayattn")

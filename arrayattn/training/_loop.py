@@ -10,7 +10,6 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import lru_cache
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,20 +18,21 @@ from torch.nn.parallel import DistributedDataParallel
 
 from arrayattn.training._data import Array, spread
 from arrayattn.training._devices import World, pick_dtype
-from arrayattn.training._errors import InputError, TrainingError
-from arrayattn.training._model import Batch, Examples, Model, in_groups
+from arrayattn.training._errors import InputError, TrainingError, needs_memory
+from arrayattn.training._model import AnyModel, Batch, Examples, in_groups
 from arrayattn.training._optimiser import clip_gradients, learning_rate, make_optimiser
 from arrayattn.training._settings import MAX_STEPS
 
 _VALIDATIONS = 20  # in a run
 _VALIDATION_TOKENS = 65_536
+_LESS_MEMORY = "--accumulate N takes the same batch in N parts, or make the examples shorter"
 _ORDER, _JITTER, _DROPOUT = range(3)  # independent random streams
 
 
 class Trainer:
     def __init__(
         self,
-        model: Model[Any, Any, Any],
+        model: AnyModel,
         examples: Examples,
         validation: Examples | None,
         world: World,
@@ -48,11 +48,10 @@ class Trainer:
             )
         edges = [settings.batch * part // parts for part in range(parts + 1)]
         self._own_rows = [slice(*rows) for rows in pairwise(edges)][world.rank :: world.size]
-        self.steps: int = settings.steps or math.ceil(
-            settings.epochs * examples.size / settings.batch
-        )
-        if self.steps > MAX_STEPS:
+        steps = settings.steps or settings.epochs * examples.size / settings.batch
+        if steps > MAX_STEPS:
             raise InputError(f"{settings.epochs:g} epochs pass the limit of {MAX_STEPS:,} steps")
+        self.steps: int = math.ceil(steps)
         self.optimiser = make_optimiser(self.network, settings)
         device = self.network.device
         self.dtype = pick_dtype(settings.precision, device)
@@ -70,7 +69,8 @@ class Trainer:
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
             while self.done < self.steps:
                 started = time.perf_counter()
-                self.losses[self.done, 0] = self.step(self.done)
+                with needs_memory(f"taking step {self.done + 1}", _LESS_MEMORY):
+                    self.losses[self.done, 0] = self.step(self.done)
                 self.seconds += time.perf_counter() - started
                 self.done += 1
                 if self.done % math.ceil(self.steps / _VALIDATIONS) == 0 or self.done == self.steps:
@@ -156,14 +156,15 @@ class Trainer:
 
     def state(self) -> dict[str, Tensor]:
         """All that `restore` needs, by the names that a checkpoint gives them."""
-        weights = self.network.state_dict()
-        if not all(weight.isfinite().all() for weight in weights.values()):
-            raise TrainingError(f"the weights are not finite after step {self.done}")
-        tensors = {f"weights.{name}": weight for name, weight in weights.items()}
+        tensors = {f"weights.{name}": weight for name, weight in self.network.state_dict().items()}
         tensors |= {f"best.{name}": weight for name, weight in self.best.items()}
         for name, parameter in self.network.named_parameters():
             moments = self.optimiser.state.get(parameter, {})
             tensors |= {f"optimiser.{name}.{key}": moment for key, moment in moments.items()}
+        if not all(tensor.isfinite().all() for tensor in tensors.values()):
+            raise TrainingError(
+                f"the weights or their moments are not finite after step {self.done}"
+            )
         tensors["losses"] = self.losses[: self.done]
         tensors["seconds"] = torch.tensor(self.seconds, dtype=torch.float64)
         if scaler := self.scaler.state_dict():
@@ -171,6 +172,7 @@ class Trainer:
         return {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
+        self._check_state(tensors)
         self.network.load_state_dict(under("weights", tensors))
         self.best = under("best", tensors)
         names = {id(parameter): name for name, parameter in self.network.named_parameters()}
@@ -185,6 +187,44 @@ class Trainer:
             scale, steady_steps = tensors["loss_scale"].tolist()
             saved = {"scale": scale, "_growth_tracker": int(steady_steps)}
             self.scaler.load_state_dict(self.scaler.state_dict() | saved)
+
+    def _check_state(self, tensors: dict[str, Tensor]) -> None:
+        """The fused optimiser trusts its moments' shapes, and would write past their ends."""
+        done = tensors["losses"].numel() // 2 if "losses" in tensors else 0
+        weights = self.network.state_dict()
+        expected = {f"weights.{name}": weight for name, weight in weights.items()}
+        if under("best", tensors):
+            expected |= {f"best.{name}": weight for name, weight in weights.items()}
+        for name, parameter in self.network.named_parameters():
+            if under(f"optimiser.{name}", tensors):
+                moments = {"exp_avg": parameter, "exp_avg_sq": parameter, "step": torch.zeros(())}
+                expected |= {f"optimiser.{name}.{key}": like for key, like in moments.items()}
+        expected["losses"] = self.losses[:done]
+        expected["seconds"] = torch.zeros((), dtype=torch.float64)
+        if "loss_scale" in tensors:
+            expected["loss_scale"] = torch.zeros(2)
+        check_tensors(tensors, expected)
+        if not tensors["losses"][:, 0].isfinite().all():
+            raise InputError("losses is not finite")
+        if negative := [
+            n for n, t in tensors.items() if n.endswith((".step", "_sq")) and t.min() < 0
+        ]:
+            raise InputError(f"{negative[0]} is negative")
+
+
+def check_tensors(found: dict[str, Tensor], expected: dict[str, Tensor]) -> None:
+    """The same names, shapes and types, and no NaN where there should be none."""
+    if odd := sorted(found.keys() ^ expected.keys()):
+        raise InputError(f"{odd[0]} is {'missing' if odd[0] in expected else 'not expected'}")
+    for name, like in expected.items():
+        tensor = found[name]
+        if (tensor.shape, tensor.dtype) != (like.shape, like.dtype):
+            raise InputError(
+                f"{name} is {tensor.dtype} of shape {tuple(tensor.shape)}; "
+                f"expected {like.dtype} of shape {tuple(like.shape)}"
+            )
+        if name != "losses" and not tensor.isfinite().all():
+            raise InputError(f"{name} is not finite")
 
 
 def under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from arrayattn.training._attention import Mechanism, parse_attention
 from arrayattn.training._data import Array, Data
-from arrayattn.training._errors import InputError
+from arrayattn.training._errors import InputError, needs_memory
 from arrayattn.training._network import Inputs, Layout, Transformer
 from arrayattn.training._settings import Record, Settings
 
@@ -42,21 +42,24 @@ class Examples(NamedTuple):
 
 
 class Model(ABC, Generic[S, P, D]):
-    """A network with all that it needs to take raw data.
+    """A network with all that it needs to take raw data. Training and `load` make one.
 
     `settings` made it, `preparation` is what it learned about the training data (labels,
     normalisation, time scale), `network` is the torch module, and `metrics` are its run's.
     """
 
     task: ClassVar[str]
-    baseline: ClassVar[tuple[str, ...]]  # what a comparison holds by default
-    settings_type: type[S]
-    preparation_type: type[P]
+    _baseline: ClassVar[tuple[str, ...]]  # what a comparison holds by default
+    _settings_type: type[S]
+    _preparation_type: type[P]
 
     def __init__(self, settings: S, preparation: P, impl: str = "auto") -> None:
         self.settings, self.preparation = settings, preparation
         self.metrics: Metrics = {}
-        with torch.random.fork_rng(devices=[]):
+        with (
+            torch.random.fork_rng(devices=[]),
+            needs_memory("building the model", "make it smaller"),
+        ):
             torch.default_generator.manual_seed(settings.seed)
             self.network = Transformer(settings, self._mechanisms(), self._layout(), impl)
         self.network.eval()
@@ -98,8 +101,8 @@ class Model(ABC, Generic[S, P, D]):
     def evaluate(self, data: Any, **options: Any) -> Metrics:
         """The task's metrics on a file or on arrays. `options` change evaluation settings."""
         test, settings = self._take(data, options)
-        self._check(test, settings)
         with self._inference():
+            self._check(test, settings)
             metrics: Metrics = _finite(self._measure(test, settings))
         return metrics
 
@@ -107,7 +110,8 @@ class Model(ABC, Generic[S, P, D]):
         if source is None:
             raise InputError("expected a path or arrays, got None")
         settings = self.settings.after_training(**options)
-        return self._read(source, settings, self.preparation)[-1], settings
+        with reading():
+            return self._read(source, settings, self.preparation)[-1], settings
 
     def _take_to_predict(self, source: Any, options: dict[str, Any]) -> D:
         if unused := sorted(set(options) & set(self.settings.for_evaluation)):
@@ -119,10 +123,17 @@ class Model(ABC, Generic[S, P, D]):
         was_training = self.network.training
         self.network.eval()
         try:
-            with torch.no_grad():
+            with torch.no_grad(), needs_memory("evaluating", "use fewer or shorter examples"):
                 yield
         finally:
             self.network.train(was_training)
+
+
+AnyModel = Model[Any, Any, Any]
+
+
+def reading() -> AbstractContextManager[None]:
+    return needs_memory("reading and preparing the data", "use a part of it")
 
 
 def in_groups(indices: Array, length: int) -> list[Array]:

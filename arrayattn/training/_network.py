@@ -14,7 +14,7 @@ from arrayattn.training._data import Array
 from arrayattn.training._errors import InputError
 from arrayattn.training._settings import Settings
 
-MAX_WEIGHTS = 2 * 10**9  # in the blocks; 32 GB with gradients and Adam's moments
+MAX_WEIGHTS = 2 * 10**9  # 32 GB with gradients and Adam's moments
 
 
 class Layout(NamedTuple):
@@ -46,17 +46,7 @@ class Block(nn.Module):
         super().__init__()
         width, hidden = settings.width, settings.width * settings.expansion
         self.attention_norm = nn.LayerNorm(width)
-        try:
-            self.attention: Any = LAYERS[mechanism.name](
-                width,
-                settings.heads,
-                head_width=settings.head_width,
-                causal=causal,
-                impl=impl,
-                **mechanism.options,
-            )
-        except (TypeError, ValueError) as error:
-            raise InputError(f"{mechanism.name}: {error}") from error
+        self.attention = _attention_layer(settings, mechanism, causal, impl)
         self.penalty_weight = mechanism.penalty
         self.mlp_norm = nn.LayerNorm(width)
         self.mlp = nn.Sequential(nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, width))
@@ -83,7 +73,7 @@ class Transformer(nn.Module):
         self, settings: Settings, mechanisms: Sequence[Mechanism], layout: Layout, impl: str
     ) -> None:
         super().__init__()
-        _check_size(settings, mechanisms)
+        _check_size(settings, mechanisms, layout)
         width = settings.width
         self.layout, self.mechanisms = layout, mechanisms
         self.positions = settings.positions
@@ -103,6 +93,7 @@ class Transformer(nn.Module):
 
     @property
     def attentions(self) -> list[Any]:
+        """The attention layers, in order."""
         return [block.attention for block in self.blocks]
 
     def forward(
@@ -148,10 +139,9 @@ class Transformer(nn.Module):
                 f"and {length} tokens are needed"
             )
         for mechanism in self.mechanisms:
-            if length > (mechanism.options.get("length") or length):
+            if length > (mechanism.longest or length):
                 raise InputError(
-                    f"{mechanism.name}:length={mechanism.options['length']} is too small "
-                    f"for {length} tokens"
+                    f"{mechanism.name}:length={mechanism.longest} is too small for {length} tokens"
                 )
 
     @torch.no_grad()
@@ -174,11 +164,26 @@ class Transformer(nn.Module):
         return found
 
 
-def _check_size(settings: Settings, mechanisms: Sequence[Mechanism]) -> None:
+def _attention_layer(settings: Settings, mechanism: Mechanism, causal: bool, impl: str) -> Any:
+    shared = {"head_width": settings.head_width, "causal": causal, "impl": impl}
+    try:
+        with np.errstate(over="ignore"):
+            layer = LAYERS[mechanism.name](
+                settings.width, settings.heads, **(shared | mechanism.options)
+            )
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{mechanism.name}: {error}") from error
+    if not all(weight.isfinite().all() for weight in layer.state_dict().values()):
+        raise InputError(f"{mechanism.name}: {mechanism.options} makes weights that are not finite")
+    return layer
+
+
+def _check_size(settings: Settings, mechanisms: Sequence[Mechanism], layout: Layout) -> None:
     width = settings.width
     inner = settings.heads * settings.head_width if settings.head_width else width
     weights = settings.layers * width * (4 * inner + 2 * settings.expansion * width)
-    weights += sum(settings.heads * (m.options.get("length") or 0) ** 2 for m in mechanisms)
+    weights += sum(settings.heads * (m.longest or 0) ** 2 for m in mechanisms)
+    weights += width * (layout.inputs + layout.outputs)
     if weights > MAX_WEIGHTS:
         raise InputError(f"the model would have {weights:,} weights; the limit is {MAX_WEIGHTS:,}")
 

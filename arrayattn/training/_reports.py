@@ -19,7 +19,7 @@ from rich.table import Table
 from rich.text import Text
 
 from arrayattn._terminal import printable
-from arrayattn.training._readers.cells import is_number
+from arrayattn.training._readers.numbers import is_number
 
 
 def as_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

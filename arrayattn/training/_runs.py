@@ -1,28 +1,32 @@
 """A run from start to finish: read, prepare, train, evaluate, save; and loading it again."""
 
-import itertools
 import math
 import os
-from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from arrayattn.training import _folders
 from arrayattn.training._data import Data
 from arrayattn.training._devices import World, pick_device
-from arrayattn.training._errors import InputError, TrainingError
-from arrayattn.training._folders import Description, RunFolder, Source
-from arrayattn.training._loop import Trainer, under
-from arrayattn.training._model import Metrics, Model
+from arrayattn.training._errors import InputError, TrainingError, needs_memory
+from arrayattn.training._folders import (
+    CHECKPOINT,
+    LOSS_PLOT,
+    LOSS_TABLE,
+    METRICS,
+    Description,
+    Folder,
+    RunFolder,
+    Source,
+    as_json,
+)
+from arrayattn.training._loop import Trainer
+from arrayattn.training._model import AnyModel, Metrics, reading
 from arrayattn.training._plots import loss_plot
 from arrayattn.training._reports import as_csv, progress_bar
 from arrayattn.training._settings import Runtime, Settings, checked
-from arrayattn.training._tasks import task_named
 
-AnyModel = Model[Any, Any, Any]
 M = TypeVar("M", bound=AnyModel)
-Folder = str | os.PathLike[str]
 
 
 class Dataset(NamedTuple):
@@ -35,13 +39,16 @@ class Dataset(NamedTuple):
     def read(cls, task: type[AnyModel], train: Any, test: Any, settings: Settings) -> "Dataset":
         if train is None and test is not None:
             raise InputError("there is test data but no training data")
-        unused = [name for name in settings.for_reading if getattr(settings, name)]
+        unused = [
+            name for name in (*settings.for_reading, *settings.for_files) if getattr(settings, name)
+        ]
         if unused and not (_path(train) or _path(test)):
             raise InputError(f"{', '.join(unused)}: for reading a file, and there is none")
-        first, *others = task._read(train, settings)
-        if test is None:
-            return cls(first, others[0] if others else None, _path(train), _path(train))
-        return cls(first, task._read(test, settings, first)[-1], _path(train), _path(test))
+        with reading():
+            first, *others = task._read(train, settings)
+            if test is None:
+                return cls(first, others[0] if others else None, _path(train), _path(train))
+            return cls(first, task._read(test, settings, first)[-1], _path(train), _path(test))
 
     def split(self, settings: Settings) -> tuple[Data, Data]:
         if self.test is None:
@@ -52,49 +59,53 @@ class Dataset(NamedTuple):
 def separate(task: type[AnyModel], options: dict[str, Any]) -> tuple[Settings, Runtime]:
     runtime = {name: value for name, value in options.items() if name in Runtime.model_fields}
     others = {name: value for name, value in options.items() if name not in runtime}
-    return task.settings_type.build(**others), checked(Runtime, runtime)
+    return task._settings_type.build(**others), checked(Runtime, runtime)
 
 
-def train(
-    task: type[M], train: Any, test: Any, out: Folder | None, resume: bool, options: dict[str, Any]
-) -> M:
-    settings, runtime = separate(task, options)
-    if resume and out is None:
-        raise InputError("resume needs the run's folder, out")
-    dataset = Dataset.read(task, train, test, settings)
-    if dataset.test is not None and (unused := sorted({"test_share", "fold"} & set(options))):
-        raise InputError(f"{' and '.join(unused)} cannot apply when there is test data")
-    return Run(task, dataset, settings, runtime).finish(out, resume=resume)  # type: ignore[return-value]
-
-
-class Run:
+class Run(Generic[M]):
     """Building one checks the settings and all of the data, and writes nothing."""
 
+    @classmethod
+    def of(cls, task: type[M], train: Any, test: Any, options: dict[str, Any]) -> "Run[M]":
+        settings, runtime = separate(task, options)
+        dataset = Dataset.read(task, train, test, settings)
+        if dataset.test is not None and (unused := sorted({"test_share", "fold"} & set(options))):
+            raise InputError(f"{' and '.join(unused)} cannot apply when there is test data")
+        return cls(task, dataset, settings, runtime)
+
     def __init__(
-        self, task: type[AnyModel], dataset: Dataset, settings: Settings, runtime: Runtime
+        self, task: type[M], dataset: Dataset, settings: Settings, runtime: Runtime
     ) -> None:
         self.dataset, self.settings, self.runtime = dataset, settings, runtime
         device = pick_device(runtime.device)
         self.world = World.join(device)
-        self.train, self.test = dataset.split(settings)
-        fitted, held = self.train, None
-        if settings.validation:
-            fitted, held = self.train.split(settings.validation)
-        self.model = model = task(settings, task._prepare(settings, fitted), runtime.impl)
-        model.network.to(device)
-        examples = model._examples(fitted)
-        model._check(self.test, settings)
-        validation = None if held is None else model._examples(held)
-        self.trainer = Trainer(model, examples, validation, self.world)
-        # A first forward pass also shows what only the call itself can refuse.
-        try:
-            with self.trainer.autocast():
-                self.paths = model.network.paths(self.trainer.batch(0).inputs.rows(slice(1)))
-        except ValueError as error:
-            raise InputError(f"{settings.attention}: {error}") from error
+        with reading():
+            self.train, self.test = dataset.split(settings)
+            fitted, held = self.train, None
+            if settings.validation:
+                fitted, held = self.train.split(settings.validation)
+            preparation = task._prepare(settings, fitted)
+        self.model = model = task(settings, preparation, runtime.impl)
+        with reading():
+            examples = model._examples(fitted)
+            model._check(self.test, settings)
+            validation = None if held is None else model._examples(held)
+        with needs_memory("starting", "make the model, the batch or the examples smaller"):
+            model.network.to(device)
+            self.trainer = Trainer(model, examples, validation, self.world)
+            first = self.trainer.batch(0).inputs.rows(slice(1))
+            # A first forward pass also shows what only the call itself can refuse.
+            try:
+                with self.trainer.autocast():
+                    self.paths = model.network.paths(first)
+            except ValueError as error:
+                raise InputError(f"{settings.attention}: {error}") from error
+        self._saved = 0  # the step of the folder's checkpoint
 
-    def finish(self, out: Folder | None, *, resume: bool = False) -> AnyModel:
+    def finish(self, out: Folder | None, *, resume: bool = False) -> M:
         """Train and evaluate, or do whichever of the two the folder still lacks."""
+        if resume and out is None:
+            raise InputError("resume needs the run's folder, out")
         world, folder = self.world, None if out is None else RunFolder(out)
         with ExitStack() as stack:
             metrics = None
@@ -102,13 +113,20 @@ class Run:
                 world.on_first(lambda: stack.enter_context(folder.locked()))
                 world.on_first(lambda: folder.begin(self.description(), resume=resume))
                 metrics = world.on_first(folder.metrics)
-                if metrics is not None or world.on_first(lambda: folder.has(_folders.CHECKPOINT)):
+                if metrics is not None or world.on_first(lambda: folder.has(CHECKPOINT)):
                     self._restore(folder)
-            if metrics is None:
-                self._fit(folder)
-            if best := world.on_first(lambda: self.trainer.best):
-                self.model.network.load_state_dict(best)
-            self.model.metrics = metrics or world.on_first(lambda: self._conclude(folder))
+            try:
+                if metrics is None:
+                    self._fit(folder)
+                if best := world.on_first(lambda: self.trainer.best):
+                    self.model.network.load_state_dict(best)
+                self.model.metrics = metrics or world.on_first(lambda: self._conclude(folder))
+            except (KeyboardInterrupt, OSError, MemoryError) as error:
+                if folder:
+                    error.add_note(
+                        f"the same command with --resume continues from step {self._saved}"
+                    )
+                raise
         return self.model
 
     def description(self) -> Description:
@@ -124,17 +142,18 @@ class Run:
         tensors = self.world.on_first(folder.checkpoint)
         try:
             self.trainer.restore(tensors)
-        except (KeyError, RuntimeError) as error:
-            raise InputError(f"the checkpoint in {folder.path} is damaged: {error}") from error
+        except InputError as error:
+            raise InputError(f"the checkpoint in {folder.path} is damaged: {error}") from None
+        self._saved = self.trainer.done
 
     def _fit(self, folder: RunFolder | None) -> None:
-        trainer, saved = self.trainer, self.trainer.done
+        trainer = self.trainer
 
         def save() -> None:
-            nonlocal saved
             if folder:
-                self.world.on_first(lambda: folder.save_checkpoint(trainer.state()))
-                saved = trainer.done
+                with needs_memory("saving a checkpoint", "make the model smaller"):
+                    self.world.on_first(lambda: folder.save_checkpoint(trainer.state()))
+                self._saved = trainer.done
 
         def after_step() -> None:
             update(trainer.done, f"loss {trainer.losses[: trainer.done, 0][-20:].mean():.3f}")
@@ -149,12 +168,8 @@ class Run:
             with progress_bar(title, trainer.done, trainer.steps, show=show) as update:
                 trainer.run(after_step)
         except TrainingError as error:
-            kept = f"; {folder.path} keeps the checkpoint of step {saved}" if folder else ""
+            kept = f"; {folder.path} keeps the checkpoint of step {self._saved}" if folder else ""
             raise TrainingError(f"{error}{kept}. A lower learning rate may help") from None
-        except (KeyboardInterrupt, OSError) as error:
-            if folder:
-                error.add_note(f"the same command with --resume continues from step {saved}")
-            raise
 
     def _conclude(self, folder: RunFolder | None) -> Metrics:
         trainer, settings = self.trainer, self.settings
@@ -176,54 +191,11 @@ class Run:
                 [step, *(None if math.isnan(loss) else float(f"{loss:.6g}") for loss in losses)]
                 for step, losses in enumerate(trainer.losses.tolist(), 1)
             )
-            folder.write(_folders.LOSS_TABLE, as_csv(["step", "training", "validation"], rows))
+            folder.write(LOSS_TABLE, as_csv(["step", "training", "validation"], rows))
             title = f"{self.model.task}: {settings.attention}, seed {settings.seed}"
-            folder.write(_folders.LOSS_PLOT, loss_plot(trainer.losses.numpy(), title))
-            folder.write(_folders.METRICS, _folders.as_json(metrics))  # last: it marks the end
+            folder.write(LOSS_PLOT, loss_plot(trainer.losses.numpy(), title))
+            folder.write(METRICS, as_json(metrics))  # last: it marks the end
         return metrics
-
-
-def load(folder: Folder, *, device: str = "auto", impl: str = "auto") -> Any:
-    """The model of a run folder, with its normalisation, labels and time scale.
-
-    An unfinished run gives its last checkpoint's model, whose `metrics` are empty.
-    """
-    runtime = checked(Runtime, {"device": device, "impl": impl})
-    run = RunFolder(folder)
-    description, tensors = run.description(), run.checkpoint()
-    task = task_named(description.task)
-    try:
-        settings = checked(task.settings_type, description.settings)
-        model = task(settings, checked(task.preparation_type, description.preparation), impl)
-        model.network.load_state_dict(under("best", tensors) or under("weights", tensors))
-    except (InputError, RuntimeError) as error:
-        raise InputError(f"the run in {run.path} is damaged: {error}") from error
-    model.network.to(pick_device(runtime.device))
-    model.metrics = run.metrics() or {}
-    return model
-
-
-def own_test_data(folder: Folder, model: AnyModel) -> Data:
-    """The data that a run was tested on, read again."""
-    source = RunFolder(folder).description().test
-    parts = model._read(source.path, model.settings, model.preparation)
-    test: Data = parts[-1]
-    if test.digest() != source.sha256:
-        test = parts[0].split(model.settings.test_share, model.settings.fold)[1]
-    if test.digest() != source.sha256:
-        change = f"{source.path} has changed" if source.path else "the run was given arrays"
-        raise InputError(f"{change}, so name a file to use")
-    return test
-
-
-def training_step(task: str, data: Any = None, **options: Any) -> Callable[[], float]:
-    """For timing: a function that takes one optimiser step of a new model, and gives its loss."""
-    model_type = task_named(task)
-    settings, runtime = separate(model_type, options)
-    dataset = Dataset.read(model_type, data, None, settings)
-    trainer = Run(model_type, dataset, settings, runtime).trainer
-    counter = itertools.count()
-    return lambda: trainer.step(next(counter) % trainer.steps)
 
 
 def _path(source: Any) -> str | None:

@@ -22,7 +22,7 @@ def checked(kind: type[R], fields: object) -> R:
         return kind.model_validate(fields)
     except ValidationError as error:
         problems = [
-            f"{'.'.join(map(str, problem['loc']))}: "
+            f"{'.'.join(map(str, problem['loc'])) or 'fields'}: "
             + (
                 "there is no such option"
                 if problem["type"] == "extra_forbidden"
@@ -49,6 +49,7 @@ class Settings(Record):
     paper: ClassVar[dict[str, Any]] = {}  # the preset with a paper's full model size
     for_evaluation: ClassVar[tuple[str, ...]] = ()  # may change after training
     for_reading: ClassVar[tuple[str, ...]] = ()  # likewise, to suit another file
+    for_files: ClassVar[tuple[str, ...]] = ()  # also need a file, but are fixed by training
 
     attention: str = Field("softmax", description="NAME[:OPTION=VALUE,...], with / between layers")
     seed: int = Field(0, ge=0, lt=2**63, description="for weights, batches and dropout")

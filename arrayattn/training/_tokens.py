@@ -31,6 +31,7 @@ def fetch_tokenizer(name: str) -> str | None:
     except Exception as error:  # the library raises nothing narrower
         origin = f"{_GPT2} from Hugging Face" if name == "gpt2" else name
         raise InputError(f"cannot load the tokenizer {origin}: {error}") from error
+    _pieces(tokenizer)  # first, since writing out a vast token number ends the process
     return str(tokenizer.to_str())
 
 
@@ -91,8 +92,13 @@ def _pieces(tokenizer: Tokenizer) -> list[bytes]:
     byte |= {chr(256 + index): value for index, value in enumerate(hidden)}
     added = tokenizer.get_added_tokens_decoder()
     vocabulary = tokenizer.get_vocab()
-    pieces = [b""] * (max(vocabulary.values()) + 1)
+    size = max(vocabulary.values(), default=0) + 1
+    if size > 2 * len(vocabulary):
+        raise InputError(f"the tokenizer has {len(vocabulary):,} tokens, numbered up to {size:,}")
+    pieces = [b""] * size
     for text, token in vocabulary.items():
+        if token not in added and not byte.keys() >= set(text):
+            raise InputError(f"the tokenizer's token {text!r} is not made of bytes")
         pieces[token] = text.encode() if token in added else bytes(byte[c] for c in text)
     return pieces
 

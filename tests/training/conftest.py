@@ -2,6 +2,7 @@ from unittest import mock
 
 import pytest
 
+from arrayattn._cli import main
 from tests.training.samples import train
 
 
@@ -24,3 +25,17 @@ def no_plots():
     """Drawing takes longer than these small runs do."""
     with mock.patch("arrayattn.training._runs.loss_plot", return_value=b""):
         yield
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs a command line in an empty folder, and gives its output or, if it must fail, error."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(line, status=0):
+        found = main(line.split() if isinstance(line, str) else line)
+        out, err = capsys.readouterr()
+        assert found == status, err
+        return err if status else out
+
+    return run

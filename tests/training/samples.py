@@ -1,5 +1,7 @@
 """Small data with a known answer, and settings for models that train in a moment."""
 
+import csv
+import io
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
@@ -7,11 +9,13 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from arrayattn import training
 from arrayattn.training._loop import Trainer
 
 SMALL = {"width": 16, "heads": 2, "steps": 6, "batch": 6, "device": "cpu"}
+SMALL_FLAGS = " ".join(f"--{name} {value}" for name, value in SMALL.items()) + " --quiet"
 TEXT = b"the quick brown fox jumps over the lazy dog. " * 60
 
 
@@ -49,12 +53,47 @@ def waves(rows=400):
     return times, values
 
 
+def byte_level_tokenizer(text):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=300, initial_alphabet=alphabet, show_progress=False)
+    tokenizer.train_from_iterator([text], trainer)
+    return tokenizer
+
+
 TASKS = {
     "text": (TEXT, {"length": 8, "eval_limit": 128}),
     "series": (ramps(), {}),
     "forecast": (waves(), {"length": 8}),
     "images": (bars(), {"patch": 3, "pgd_steps": 2}),
 }
+
+
+def write_text(folder):
+    (folder / "a.txt").write_bytes(TEXT)
+    return folder / "a.txt"
+
+
+def write_ts(folder, labels=("a", "b"), name="a.ts"):
+    rows = [f"{n % 3},?,{n % 2}{',1' * (n % 4)}:{labels[n % 2]}" for n in range(20)]
+    (folder / name).write_text("\n".join([f"@classLabel true {' '.join(labels)}", "@data", *rows]))
+    return folder / name
+
+
+def write_csv(folder):
+    np.savetxt(folder / "a.csv", np.column_stack(waves()), delimiter=",")
+    return folder / "a.csv"
+
+
+def write_npz(folder):
+    pixels, labels = bars()
+    np.savez(folder / "a.npz", x=pixels, y=labels)
+    return folder / "a.npz"
+
+
+FILES = {"text": write_text, "series": write_ts, "forecast": write_csv, "images": write_npz}
 
 
 def train(task, data=None, test=None, **options):
@@ -72,8 +111,16 @@ def timeless(metrics):
     return {name: value for name, value in metrics.items() if name != "train_seconds"}
 
 
+def table(text):
+    return list(csv.DictReader(io.StringIO(text)))
+
+
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != ".lock"}
+    return {
+        path.name: path.read_bytes()
+        for path in folder.iterdir()
+        if path.is_file() and path.name != ".lock"
+    }
 
 
 @contextmanager

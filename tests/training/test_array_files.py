@@ -1,5 +1,8 @@
 """Archives, pictures, and how data is split."""
 
+import io
+import zipfile
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -7,7 +10,7 @@ from PIL import Image
 
 from arrayattn.training import InputError
 from arrayattn.training._data import MAX_LENGTH, Corpus, Images, Observations, Series
-from arrayattn.training._readers import files
+from arrayattn.training._readers import archives
 from arrayattn.training._readers.images import read_images
 from arrayattn.training._readers.series import read_series
 
@@ -36,6 +39,8 @@ def test_series_archive_tells_padding_from_missing_values(tmp_path):
         ({"x": np.ones((2, 3)), "y": [0.5, 1]}, "regression targets"),
         ({"x": np.ones((2, 3)), "y": [0]}, "expected 2 labels"),
         ({"x": np.full((2, 3), np.inf), "y": [0, 1]}, "infinite"),
+        ({"x": np.full((2, 3), 1e200), "y": [0, 1]}, "past the limit of 1e"),
+        ({"x": np.ones((2, 3)), "y": [1e300, 1]}, "regression targets"),
         ({"x": np.ones((1, MAX_LENGTH + 1), bool), "y": [0]}, "limits are 1 to 65,536"),
     ],
 )
@@ -48,12 +53,35 @@ def test_bad_archives(tmp_path, arrays, message):
 def test_a_truncated_archive_and_one_that_unpacks_past_the_limit(tmp_path, monkeypatch):
     path = tmp_path / "a.npz"
     np.savez_compressed(path, x=np.zeros((100, 1000)), y=np.zeros(100))
-    monkeypatch.setattr(files, "MAX_ARRAY_BYTES", 10_000)
+    monkeypatch.setattr(archives, "MAX_ARRAY_BYTES", 10_000)
     with pytest.raises(InputError, match=r"unpacked.*the limit is"):
         read_series(path)
     path.write_bytes(path.read_bytes()[:-40])
     with pytest.raises(InputError, match=r"not a whole \.npz"):
         read_series(path)
+
+
+@pytest.mark.parametrize("shape", [b"(2, 3(", b"(2, 3))", b"(200000, 3000000)"])
+def test_an_array_whose_header_is_damaged(tmp_path, shape):
+    member = io.BytesIO()
+    np.save(member, np.ones((2, 3)))
+    damaged = member.getvalue().replace(b"(2, 3), }".ljust(30), (shape + b", }").ljust(30))
+    with zipfile.ZipFile(tmp_path / "a.npz", "w") as archive:
+        archive.writestr("x.npy", damaged)
+    with pytest.raises(InputError, match=r"not a whole \.npz"):
+        read_series(tmp_path / "a.npz")
+
+
+def test_labels_that_are_not_utf_8_are_spelled_out():
+    assert Series(np.ones((1, 2)), [b"caf\xe9"]).labels == [r"caf\xe9"]
+    assert Series(np.ones((1, 2)), ["caf\udce9"]).labels == [r"caf\udce9"]
+
+
+def test_a_folder_that_links_to_itself(tmp_path):
+    save(tmp_path / "cat" / "1.png", np.zeros((2, 2), np.uint8))
+    (tmp_path / "cat" / "all").symlink_to(tmp_path)
+    with pytest.raises(InputError, match="all is a link to a folder that holds it"):
+        read_images(tmp_path)
 
 
 def test_a_folder_for_each_class(tmp_path):

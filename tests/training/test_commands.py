@@ -1,7 +1,5 @@
 """The command line, in this process where that is enough."""
 
-import csv
-import io
 import json
 import os
 import socket
@@ -18,42 +16,27 @@ from PIL import Image
 from arrayattn._cli import agreement, main
 from arrayattn.training import load
 from arrayattn.training._folders import RunFolder
-from tests.training.samples import TEXT, bars, same_weights, waves
+from tests.training.samples import (
+    SMALL_FLAGS,
+    TEXT,
+    bars,
+    same_weights,
+    table,
+    waves,
+    write_csv,
+    write_ts,
+)
 
 ROOT = Path(__file__).parents[2]
-SMALL = "--width 16 --heads 2 --steps 6 --batch 6 --device cpu --quiet"
 ENVIRONMENT = os.environ | {
     "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "backends")]),
     "OMP_NUM_THREADS": str(torch.get_num_threads()),
 }
 
 
-@pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    """Runs a command line in an empty folder, and gives its output or, if it must fail, error."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(line, status=0):
-        found = main(line.split())
-        out, err = capsys.readouterr()
-        assert found == status, err
-        return err if status else out
-
-    return run
-
-
-def table(text):
-    return list(csv.DictReader(io.StringIO(text)))
-
-
-def write_ts(path, labels=("a", "b")):
-    rows = [f"{n % 3},?,{n % 2}{',1' * (n % 4)}:{labels[n % 2]}" for n in range(20)]
-    Path(path).write_text("\n".join([f"@classLabel true {' '.join(labels)}", "@data", *rows]))
-
-
 def test_text(command):
     Path("a.txt").write_bytes(TEXT)
-    out = command(f"train text --train a.txt --test a.txt --length 8 --seed 2 {SMALL}")
+    out = command(f"train text --train a.txt --test a.txt --length 8 --seed 2 {SMALL_FLAGS}")
     run = "runs/text-a-sc-rfa-seed2"
     assert run in out
     Image.open(f"{run}/loss.png").verify()
@@ -69,9 +52,11 @@ def test_text(command):
     assert "a.txt has changed" in command(f"eval {run}", status=1)
 
 
-def test_series_with_awkward_labels_and_paths(command):
-    write_ts("[red]$x^$.ts", labels=("=1+1", "../[red]"))
-    out = command(f"compare series --train [red]$x^$.ts --attention agf,rope --seeds 1 {SMALL}")
+def test_series_with_awkward_labels_and_paths(command, no_plots):
+    write_ts(Path(), ("=1+1", "../[red]"), "[red]$x^$.ts")
+    out = command(
+        f"compare series --train [red]$x^$.ts --attention agf,rope --seeds 1 {SMALL_FLAGS}"
+    )
     assert "compare-series-[red]$x^$" in out
     run = "runs/compare-series-[red]$x^$/rope/seed1"
     rows = table(command(f"predict {run} --data [red]$x^$.ts"))
@@ -85,7 +70,9 @@ def test_forecast(command, no_plots):
     dates = np.datetime64("2024-01-01T00:00") + (60 * times).astype("timedelta64[m]")
     rows = [f"{date},{x},{y}" for date, (x, y) in zip(dates, values, strict=True)]
     Path("a.csv").write_text("\n".join(["when,x,y", *rows]))
-    assert "persistence_mse" in command(f"train forecast --data a.csv --length 8 --out r {SMALL}")
+    assert "persistence_mse" in command(
+        f"train forecast --data a.csv --length 8 --out r {SMALL_FLAGS}"
+    )
     Path("b.csv").write_text("\n".join(["when,y,x", "2024-05-01,50,0", "2024-05-01 01:00,,"]))
     command("predict r b.csv --out ahead.csv")
     (row,) = table(Path("ahead.csv").read_text())
@@ -97,7 +84,7 @@ def test_forecast(command, no_plots):
 def test_images(command, no_plots):
     pixels, labels = bars()
     np.savez("a.npz", x_train=pixels, y_train=labels, x_test=pixels[:7], y_test=labels[:7])
-    command(f"train images --data a.npz --attention rpc --out r {SMALL}")
+    command(f"train images --data a.npz --attention rpc --out r {SMALL_FLAGS}")
     assert json.loads(command("eval r --pgd-steps 1"))["scored_cases"] == 7
     Image.fromarray(pixels[0]).convert("RGB").save("one.png")
     (row,) = table(command("predict r one.png"))
@@ -108,6 +95,25 @@ def test_images(command, no_plots):
     assert "cannot apply" in command("train images --data a.npz --test-share 0.5", status=1)
 
 
+def test_reading_options_can_suit_another_file(command, no_plots):
+    Path("a.csv").write_text("dna,species\n" + "ACG,cat\nTT,dog\n" * 5)
+    columns = "--text-column dna --label-column species --characters"
+    command(f"train series --train a.csv {columns} --out tokens {SMALL_FLAGS}")
+    Path("b.csv").write_text("dna\nGA\n")
+    assert len(table(command("predict tokens b.csv"))) == 1
+    assert "no class labels" in command("eval tokens b.csv", status=1)
+
+    np.savez("a.npz", x=np.arange(40).reshape(10, 1, 4), y=["a", "b"] * 5)
+    command(f"train series --train a.npz --channels-first --out numbers {SMALL_FLAGS}")
+    assert len(table(command(f"predict numbers {write_ts(Path())} --no-channels-first"))) == 20
+
+
+@pytest.mark.parametrize("line", ["--vers", "info --che", "demo --ste 1", "train text --ste 1"])
+def test_flags_cannot_be_abbreviated(line):
+    with pytest.raises(SystemExit, match="2"):
+        main(line.split())
+
+
 @pytest.mark.parametrize("line", ["train text", "compare forecast", "eval", "generate", "demo"])
 def test_help(line, capsys):
     with pytest.raises(SystemExit, match="0"):
@@ -115,8 +121,13 @@ def test_help(line, capsys):
     assert f"usage: arrayattn {line}" in capsys.readouterr().out
 
 
-def test_demo(command, monkeypatch):
+@pytest.fixture
+def quick_agreement(monkeypatch):
     monkeypatch.setattr(agreement, "SHAPE", (1, 2, 9, 8))
+    monkeypatch.setattr(agreement, "_LEAST_SECONDS", 0)
+
+
+def test_demo(command, monkeypatch, quick_agreement):
     monkeypatch.setattr(
         agreement, "_backends", lambda: {"numpy": np.asarray, "torch": torch.tensor}
     )
@@ -128,8 +139,7 @@ def test_demo(command, monkeypatch):
     assert "does not exist" in command("demo b.txt", status=1)
 
 
-def test_the_demo_notices_a_wrong_backend(monkeypatch):
-    monkeypatch.setattr(agreement, "SHAPE", (1, 2, 9, 8))
+def test_the_demo_notices_a_wrong_backend(monkeypatch, quick_agreement):
     monkeypatch.setattr(agreement, "_backends", lambda: {"wrong": lambda x: 1.01 * x})
     assert all(result.error > result.tolerance for result in agreement.measure())
 
@@ -161,8 +171,8 @@ def test_with_numpy_alone_info_works_and_the_rest_name_the_extra():
 
 
 def test_a_killed_run_resumes(command, no_plots):
-    write_ts("a.ts")
-    line = f"train series --train a.ts {SMALL} --layers 1 --steps 150"
+    write_ts(Path())
+    line = f"train series --train a.ts {SMALL_FLAGS} --layers 1 --steps 150"
     arguments = [sys.executable, "-m", "arrayattn", *line.split(), "--checkpoint-every", "1"]
     cut = RunFolder("cut")
     with subprocess.Popen([*arguments, "--out", "cut"], env=ENVIRONMENT) as process:
@@ -179,10 +189,9 @@ def test_a_killed_run_resumes(command, no_plots):
 
 
 def test_two_processes_match_one_at_the_same_global_batch(command, no_plots):
-    times, values = waves()
-    np.savetxt("a.csv", np.column_stack([times, values]), delimiter=",")
+    write_csv(Path())
     # Missing targets and an odd batch give the processes unequal shares.
-    line = f"train forecast --data a.csv --length 8 --attention sc-rfa/agf {SMALL} --batch 7"
+    line = f"train forecast --data a.csv --length 8 --attention sc-rfa/agf {SMALL_FLAGS} --batch 7"
     line += " --clip 1000"
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -58,6 +58,7 @@ def test_without_test_data_there_are_folds(tmp_path, task, data, options, count,
         ({"attention": ["agf", "agf:order=x"]}, "valid integer"),
         ({"attention": ["agf", "agf"]}, "twice"),
         ({"test": ramps(), "folds": 3}, "when there is test data"),
+        ({"seeds": [0, -1]}, "seed: input should be greater"),
         ({"seed": 1}, "seeds, not seed"),
     ],
 )

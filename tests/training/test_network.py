@@ -14,7 +14,7 @@ from arrayattn.training._network import Inputs
 from arrayattn.training._optimiser import clip_gradients, learning_rate, make_optimiser
 from arrayattn.training._settings import Settings
 from arrayattn.training._tasks import TASKS
-from tests.training.samples import SMALL, TEXT, ramps, same_weights, train
+from tests.training.samples import SMALL, SMALL_FLAGS, TEXT, ramps, same_weights, train
 
 
 def test_options_and_layers():
@@ -30,6 +30,8 @@ def test_options_and_layers():
     [
         ({"attention": "flash"}, "choose from softmax"),
         ({"attention": "agf:degree=4"}, "cannot take 'degree=4'.*order"),
+        ({"attention": "agf:order=" + "-" * 9000 + "1"}, "valid integer"),
+        ({"attention": "rfa:damping=1e60"}, "weights that are not finite"),
         ({"attention": "softmax:penalty=1"}, "cannot take"),
         ({"attention": "softmax:causal=false"}, "cannot take"),
         ({"attention": "softmax:symmetric=maybe"}, "valid boolean"),
@@ -93,6 +95,25 @@ def test_ablations_and_recipes_change_the_result(variant):
     assert not same_weights(plain, changed)
 
 
+def test_a_new_layer_needs_only_its_entry(monkeypatch, command, no_plots):
+    class Leaky(LAYERS["linear"]):
+        def __init__(self, width: int, heads: int, *, length: int = 1, **shared) -> None:
+            super().__init__(width, heads, **shared)
+            self.length = length
+
+        def _penalty(self, call, out):
+            return out.square().flatten(1).mean(1)
+
+    monkeypatch.setitem(LAYERS, "surfaces", Leaky)
+    plain, penalised = (train("text", attention=f"surfaces:length=2,penalty={x}") for x in (0, 1))
+    assert plain.network.attentions[0].length == 2
+    assert not same_weights(plain, penalised)
+    assert plain.generate(count=2)
+    with pytest.raises(InputError, match="horizon is for RFA layers"):
+        plain.generate(horizon=2)
+    assert "surfaces" in command(f"train images --attention surfaces --eval-limit 4 {SMALL_FLAGS}")
+
+
 def test_rfa_has_its_own_optimiser_group():
     model = train("series", attention="sc-rfa/softmax", steps=1)
     optimiser = make_optimiser(model.network, model.settings)
@@ -118,7 +139,7 @@ def test_beside_rpc_a_vit_is_symmetric():
 
 
 def test_the_paper_preset_yields_to_options():
-    settings = TASKS["text"].settings_type.build("paper", steps=5, layers=1)
+    settings = TASKS["text"]._settings_type.build("paper", steps=5, layers=1)
     assert (settings.head_width, settings.layers, settings.epochs) == (64, 1, None)
 
 

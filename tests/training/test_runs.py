@@ -15,7 +15,7 @@ import torch
 
 from arrayattn.training import InputError, TrainingError, load
 from arrayattn.training._folders import CHECKPOINT, RunFolder
-from arrayattn.training._runs import own_test_data
+from arrayattn.training._loading import own_test_data
 from arrayattn.training._tasks.series import SeriesModel
 from tests.training.samples import (
     TASKS,
@@ -159,6 +159,9 @@ class Trap:
         (CHECKPOINT, lambda old: (VERSION_1 / CHECKPOINT).read_bytes(), "belongs to another run"),
         (CHECKPOINT, lambda old: old.replace(b"weights.head", b"weights.tail"), "damaged"),
         ("run.json", lambda old: old[:50], "truncated"),
+        ("run.json", lambda old: b"[" * 10**5, "not JSON"),
+        ("run.json", lambda old: old.replace(b"0.001", b"NaN"), "not JSON"),
+        ("metrics.json", lambda old: b"{}", "not written by"),
         ("run.json", lambda old: b"[]", "not written by"),
         ("run.json", lambda old: old.replace(b'"version": 1', b'"version": 2'), "version 2"),
         ("run.json", lambda old: old.replace(b'"train"', b'"rain"'), "damaged"),
@@ -173,6 +176,55 @@ def test_a_damaged_or_foreign_run_is_refused(finished, tmp_path, name, damage, m
     with pytest.raises(InputError, match=message):
         train("series", out=folder, resume=True)
     assert contents(folder) == before
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("optimiser.head.weight.exp_avg", lambda old: old[:1], r"shape \(1, 16\); expected"),
+        ("optimiser.head.weight.exp_avg_sq", None, "is missing"),
+        ("optimiser.head.weight.step", torch.neg, "is negative"),
+        ("weights.head.bias", lambda old: old / 0, "is not finite"),
+        ("losses", lambda old: old.repeat(2, 1), r"shape \(12, 2\)"),
+    ],
+)
+def test_tensors_are_checked_before_the_optimiser_gets_them(
+    finished, tmp_path, name, change, message
+):
+    run = RunFolder(shutil.copytree(finished("series")[0], tmp_path / "run"))
+    tensors = run.checkpoint()
+    old = tensors.pop(name)
+    run.save_checkpoint(tensors | ({name: change(old)} if change else {}))
+    with pytest.raises(InputError, match=f"damaged: {name} .*{message}"):
+        train("series", out=run.path, resume=True)
+
+
+@pytest.mark.parametrize(
+    ("task", "field", "value"),
+    [
+        ("images", "patch", 0),
+        ("images", "patch", 10**5),
+        ("images", "mean", []),
+        ("series", "deviation", [1.0]),
+        ("series", "deviation", [1.0, 0.0]),
+        ("forecast", "change", [1.0]),
+        ("forecast", "time_scale", -1),
+    ],
+)
+def test_an_edited_preparation_is_checked(finished, tmp_path, task, field, value):
+    folder = Path(shutil.copytree(finished(task)[0], tmp_path / "run"))
+    fields = json.loads((folder / "run.json").read_text())
+    fields["preparation"][field] = value
+    (folder / "run.json").write_text(json.dumps(fields))
+    with pytest.raises(InputError, match="damaged"):
+        load(folder)
+
+
+def test_a_run_may_resume_in_more_parts(tmp_path):
+    with interrupted(at_step=3), pytest.raises(KeyboardInterrupt):
+        train("forecast", out=tmp_path, checkpoint_every=2)
+    resumed = train("forecast", out=tmp_path, resume=True, accumulate=3).metrics
+    assert resumed["test_mse"] == pytest.approx(train("forecast").metrics["test_mse"], rel=1e-4)
 
 
 def test_format_version_1_still_loads_and_resumes(tmp_path):

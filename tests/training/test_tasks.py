@@ -1,19 +1,29 @@
 """Each task learns, measures what it says, and keeps the test data out of training."""
 
+import json
 import math
 from itertools import pairwise
 
 import numpy as np
 import pytest
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer
 
 from arrayattn.training import InputError, _tokens, load, training_step
-from arrayattn.training._network import Inputs
 from arrayattn.training._tasks import TASKS, corruptions
 from arrayattn.training._tasks.classes import accuracies
 from arrayattn.training._tokens import Vocabulary, fetch_tokenizer
-from tests.training.samples import SMALL, TEXT, bars, public_data, ramps, same_weights, train, waves
+from tests.training.samples import (
+    SMALL,
+    TEXT,
+    bars,
+    byte_level_tokenizer,
+    public_data,
+    ramps,
+    same_weights,
+    train,
+    waves,
+)
 
 LEARN = {"steps": 80, "learning_rate": 0.01, "layers": 1, "batch": 16}
 PROSE = "Café  au lait, 12 €!\n\n It's naïve 含辈 words and more words. " * 20
@@ -41,7 +51,7 @@ def test_bits_per_byte_score_every_position_once_at_each_length(finished):
     for length, edges in {"5": [0, 5, 10, 12, 17, 22, 24], "12": [0, 12, 24]}.items():
         bits = 0.0
         for start, stop in pairwise(edges):
-            chances = model.network(Inputs(data[None, start:stop]))[0][0].softmax(1)
+            chances = model.logits(data[None, start:stop])[0].softmax(1)
             bits -= chances[range(stop - start), data[start + 1 : stop + 1]].log2().sum().item()
         assert found["test_bits_per_byte"][length] == pytest.approx(bits / 24, rel=1e-5)
 
@@ -62,13 +72,7 @@ def tokenizer_name(request, tmp_path):
         except InputError as error:
             pytest.skip(f"GPT-2's tokenizer is out of reach: {error}")
         return "gpt2"
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=300, initial_alphabet=alphabet, show_progress=False)
-    tokenizer.train_from_iterator([PROSE], trainer)
-    tokenizer.save(str(tmp_path / "own.json"))
+    byte_level_tokenizer(PROSE).save(str(tmp_path / "own.json"))
     return str(tmp_path / "own.json")
 
 
@@ -78,15 +82,32 @@ def test_tokens(tokenizer_name, tmp_path, monkeypatch, no_plots):
     trained = train("text", PROSE.encode(), out=tmp_path / "run", **options)
     (tmp_path / "own.json").unlink(missing_ok=True)
     model = load(tmp_path / "run")
-    encoded = model.vocabulary.encode(as_array(PROSE))
+    encoded = model._vocabulary.encode(as_array(PROSE))
     assert isinstance(encoded, np.memmap)
     assert encoded.tolist() == Tokenizer.from_str(model.preparation.tokenizer).encode(PROSE).ids
-    assert model.vocabulary.decode(encoded) == PROSE
+    assert model._vocabulary.decode(encoded) == PROSE
     metrics = trained.metrics
     assert metrics["scored_bytes"] > metrics["scored_tokens"]
     assert metrics["test_bits_per_byte"]["8"] * metrics["scored_bytes"] == pytest.approx(
         math.log2(metrics["test_perplexity"]["8"]) * metrics["scored_tokens"]
     )
+
+
+@pytest.mark.parametrize(
+    ("token", "number", "message"), [("\x85", 299, "not made of bytes"), ("zz", 10**6, "numbered")]
+)
+def test_a_damaged_tokenizer(tmp_path, token, number, message):
+    fields = json.loads(byte_level_tokenizer(PROSE).to_str())
+    fields["model"]["vocab"][token] = number
+    (tmp_path / "own.json").write_text(json.dumps(fields))
+    with pytest.raises(InputError, match=message):
+        fetch_tokenizer(str(tmp_path / "own.json"))
+
+
+def test_no_label_comes_from_an_output_that_is_not_finite(finished):
+    cases, _, times = ramps(2)
+    with pytest.raises(InputError, match="case 2 is not finite"):
+        finished("series")[1].predict(([cases[0], 1e90 * cases[1]], None, times))
 
 
 def test_series_are_learned():

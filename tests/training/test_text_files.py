@@ -9,10 +9,10 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from arrayattn.training import InputError
-from arrayattn.training._readers import files
-from arrayattn.training._readers.files import read_corpus
+from arrayattn.training._readers import limits
 from arrayattn.training._readers.observations import read_observations
 from arrayattn.training._readers.series import read_series
+from arrayattn.training._readers.text import read_corpus
 from tests.training.samples import public_data
 
 NAN = np.nan
@@ -116,7 +116,7 @@ def test_what_is_not_text_is_refused(write, content, message):
 
 def test_a_file_past_the_limit_is_refused_unread(tmp_path):
     with (tmp_path / "a.ts").open("wb") as file:
-        file.truncate(files.MAX_PARSED_BYTES + 1)
+        file.truncate(limits.MAX_PARSED_BYTES + 1)
     with pytest.raises(InputError, match="the limit is 2 GiB"):
         read_series(tmp_path / "a.ts")
 
@@ -254,3 +254,36 @@ def test_token_columns(write):
     assert (words(named), named.labels) == ([list("ACG"), list("TT")], ["cat", "dog"])
     with pytest.raises(InputError, match="regression targets"):
         read_series(write("c.csv", "text,label\na,0.25\nb,1.5\n"))
+
+
+def test_tsv_may_quote_line_breaks_and_tabs_or_hold_stray_quotes(write):
+    (quoted,) = read_series(write("a.tsv", 'text\tlabel\n"a\nb"\tx\n"c\t""d"""\ty\n'))
+    assert words(quoted) == [["a", "b"], ["c", '"d"']]
+    (stray,) = read_series(write("b.tsv", 'text\tlabel\n"a\tx\nb"\ty\n'))
+    assert (words(stray), stray.labels) == ([['"a'], ['b"']], ["x", "y"])
+    (one_column,) = read_series(write("c.csv", 'text\n"a\nb"\nc\n'))
+    assert words(one_column) == [["a", "b"], ["c"]]
+
+
+def test_serial_dates_and_full_width_digits_are_numbers(write):
+    found = read_observations(write("a.csv", "date,x\n45292,－１．５\n45292.5,2\n"))
+    assert (found.dated, found.times.tolist()) == (False, [45292, 45292.5])
+    assert found.values.tolist() == [[-1.5], [2]]
+
+
+@pytest.mark.parametrize(
+    ("tag", "case", "message"),
+    [
+        ("@timeStamps true", "(0001-01-01T00:00+23:00,1)", "is not a time"),
+        ("@timeStamps true", f"(Jan {'1 ' * 10**5},1)", "is not a time"),
+        ("@timeStamps true", "(0,1)" + ":" * 10**5 + "x", "expected .time,value. pairs"),
+        ("@timeStamps true", "(0,1)," + " " * 10**5 + "x", "expected .time,value. pairs"),
+        ("", "1," * 50_000 + "1" + ":1" * 1000, "this case takes 0.37 GiB"),
+        ("@dimensions " + "9" * 5000, "1", "whole number"),
+    ],
+    ids=["year 0", "long date", "colons", "spaces", "ragged", "long count"],
+)
+def test_a_wild_line_gets_a_short_error(write, tag, case, message):
+    with pytest.raises(InputError, match=message) as refusal:
+        read_series(write("a.ts", f"{tag}\n@data\n{case}"))
+    assert len(str(refusal.value)) < 1100

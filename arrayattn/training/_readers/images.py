@@ -1,6 +1,7 @@
 """Images: `.npz` archives, a folder for each class, or loose files to predict."""
 
 import unicodedata
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,7 +10,8 @@ from PIL import Image, ImageOps
 
 from arrayattn.training._data import Array, Images
 from arrayattn.training._errors import InputError
-from arrayattn.training._readers.files import MAX_ARRAY_BYTES, check_size, read_archive
+from arrayattn.training._readers.archives import read_archive
+from arrayattn.training._readers.limits import MAX_ARRAY_BYTES, check_size
 
 _SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
 _GREY_MODES = {"1", "L", "LA", "I", "I;16", "I;16B", "F"}
@@ -43,11 +45,13 @@ def _visible(folder: Path) -> list[Path]:
     return sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "__MAC")))
 
 
-def _pictures(folder: Path) -> list[Path]:
+def _pictures(folder: Path, above: frozenset[Path] = frozenset()) -> list[Path]:
+    if folder.resolve() in above:
+        raise InputError(f"{folder} is a link to a folder that holds it")
     found = []
     for entry in _visible(folder):
         if entry.is_dir():
-            found += _pictures(entry)
+            found += _pictures(entry, above | {folder.resolve()})
         elif entry.suffix.lower() in _SUFFIXES:
             found.append(entry)
     return found
@@ -91,9 +95,14 @@ def _decode(
 
 def _pixels(file: Path, size: int | None, channels: int | None) -> Array:
     try:
-        with Image.open(file) as opened:
+        with (
+            warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning),
+            Image.open(file) as opened,
+        ):
             image = ImageOps.exif_transpose(opened)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except MemoryError:
+        raise
+    except Exception as error:  # each of Pillow's decoders fails in its own ways
         raise InputError(f"{file} cannot be read as a picture: {error}") from error
     grey = channels == 1 if channels else image.mode in _GREY_MODES
     if image.mode == "F":

@@ -10,15 +10,10 @@ import numpy as np
 
 from arrayattn.training._data import Observations
 from arrayattn.training._errors import InputError
-from arrayattn.training._readers.cells import (
-    MISSING,
-    decimal_mark,
-    is_number,
-    parse_numbers,
-    parse_times,
-)
-from arrayattn.training._readers.files import MAX_OBSERVATION_BYTES, check_file
+from arrayattn.training._readers.limits import MAX_OBSERVATION_BYTES, check_file
+from arrayattn.training._readers.numbers import MISSING, decimal_mark, is_number, parse_numbers
 from arrayattn.training._readers.tables import Table, read_table
+from arrayattn.training._readers.times import parse_times
 
 _TIME_NAMES = ("t", "time", "times", "date", "datetime", "date_time", "date time", "timestamp")
 
@@ -115,5 +110,5 @@ def _time_columns(table: Table) -> list[int]:
 
 def _is_row_index(table: Table, column: int) -> bool:
     """The unnamed column of row numbers that pandas and R write."""
-    heading, *cells = (row.cells[column] for row in table.rows)
-    return column == 0 and not heading and all(cell.isdigit() for cell in cells)
+    unnamed = column == 0 and not table.rows[0].cells[0]
+    return unnamed and all(row.cells[0].isdigit() for row in table.rows[1:])

@@ -7,8 +7,8 @@ import numpy as np
 
 from arrayattn.training._data import Array, Series
 from arrayattn.training._errors import InputError
-from arrayattn.training._readers.cells import is_number
-from arrayattn.training._readers.files import read_archive
+from arrayattn.training._readers.archives import read_archive
+from arrayattn.training._readers.numbers import is_number
 from arrayattn.training._readers.tables import Table, read_table
 from arrayattn.training._readers.ts import read_ts
 
@@ -25,6 +25,7 @@ def read_series(
     label_column: str | None = None,
     characters: bool = False,
     channels_first: bool = False,
+    needs_labels: bool = True,
 ) -> list[Series]:
     """The file's one set of cases, or its training and test sets."""
     suffix = path.suffix.lower()
@@ -38,7 +39,10 @@ def read_series(
         return [read_ts(path)]
     if suffix == ".npz":
         return [_from_arrays(part, channels_first, str(path)) for part in read_archive(path)]
-    return [_from_table(read_table(path), text_column, label_column, characters)]
+    table = read_table(path)
+    if label_column and not needs_labels and not table.find([label_column]):
+        label_column = None
+    return [_from_table(table, text_column, label_column, characters)]
 
 
 def _from_arrays(arrays: dict[str, Array], channels_first: bool, name: str) -> Series:

@@ -4,13 +4,14 @@ import csv
 import itertools
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from arrayattn.training._errors import InputError
-from arrayattn.training._readers.files import read_lines
+from arrayattn.training._readers.text import read_lines
 
 _SEPARATORS = "\t;|,"  # by preference: commas also turn up inside numbers and text
 _SAMPLE_LINES = 200
@@ -61,45 +62,65 @@ class Table:
 
 def read_table(path: Path) -> Table:
     csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL))
-    lines = read_lines(path)
-    sample = list(itertools.islice(lines, _SAMPLE_LINES))
-    declared = re.fullmatch(r'"?sep=(.)"?\n?', sample[0]) if sample else None
-    if declared:
-        sample[0] = "\n"
+    sample = list(itertools.islice(read_lines(path), _SAMPLE_LINES))
+    declared = re.fullmatch(r'"?sep=([^"\w \n])"?\n?', sample[0]) if sample else None
     separator = declared[1] if declared else _separator(sample)
-    rows = list(_rows(path, itertools.chain(sample, lines), separator))
+
+    def table(rows: Callable[[Path, Iterable[str], str], Iterator[Row]]) -> Table:
+        found = list(rows(path, read_lines(path), separator))[bool(declared) :]
+        return Table(path, separator, _squared(path, found))
+
+    if separator != "\t":
+        return table(_quoted_rows)
+    # Corpora in TSV hold stray quotes, and spreadsheets quote tabs and line breaks as in CSV.
+    readings = [_plain_rows, _quoted_rows]
+    if path.suffix.lower() == ".csv" and not any("\t" in line for line in sample):
+        readings.reverse()  # a CSV file of one column
+    try:
+        return table(readings[0])
+    except InputError:
+        with suppress(InputError):
+            return table(readings[1])
+        raise
+
+
+def _squared(path: Path, rows: list[Row]) -> list[Row]:
+    """Without titles and empty columns, and all of one width."""
     if not rows:
         raise InputError(f"{path} has no rows")
     rows = _without_titles(rows)
-    table = Table(path, separator, rows)
     width = max(_filled_width(rows[0]), Counter(map(_filled_width, rows)).most_common(1)[0][0])
-    for row in rows:
-        if len(row.cells) < width or any(row.cells[width:]):
-            raise InputError(f"{table.where(row)}: expected {width} cells, got {len(row.cells)}")
+    for line, cells in rows:
+        if len(cells) < width or any(cells[width:]):
+            raise InputError(f"{path}, line {line}: expected {width} cells, got {len(cells)}")
     used = [column for column in range(width) if any(row.cells[column] for row in rows)]
-    table.rows = [Row(row.line, [row.cells[column] for column in used]) for row in rows]
-    return table
+    for _, cells in rows:
+        cells[:] = [cells[column] for column in used]
+    return rows
 
 
 def _separator(sample: list[str]) -> str:
     """The separator that cuts most lines into the same number of cells."""
 
     def agreement(separator: str) -> int:
-        widths = Counter(len(cells) for cells in csv.reader(sample, delimiter=separator))
+        widths: Counter[int] = Counter()
+        with suppress(csv.Error):  # a stray quote that opens a cell past the limit
+            widths.update(map(len, csv.reader(sample, delimiter=separator)))
         return max((count for width, count in widths.items() if width > 1), default=0)
 
     best = max(_SEPARATORS, key=agreement)
     return best if agreement(best) * 3 >= sum(bool(line.strip()) for line in sample) else "\t"
 
 
-def _rows(path: Path, lines: Iterable[str], separator: str) -> Iterator[Row]:
-    # In a TSV file, a quote that does not wrap a whole cell is ordinary text.
-    if separator == "\t":
-        for number, line in enumerate(lines, 1):
-            cells = [_unquoted(cell.strip()) for cell in line.split("\t")]
-            if any(cells):
-                yield Row(number, cells)
-        return
+def _plain_rows(path: Path, lines: Iterable[str], separator: str) -> Iterator[Row]:
+    """A row a line. A quote that does not wrap a whole cell is ordinary text."""
+    for number, line in enumerate(lines, 1):
+        cells = [_unquoted(cell.strip()) for cell in line.split(separator)]
+        if any(cells):
+            yield Row(number, cells)
+
+
+def _quoted_rows(path: Path, lines: Iterable[str], separator: str) -> Iterator[Row]:
     spaced = re.compile(rf'" +(?={re.escape(separator)}|$)')
     tidy = (spaced.sub('"', line) for line in lines)
     reader = csv.reader(tidy, delimiter=separator, skipinitialspace=True, strict=True)

@@ -9,14 +9,16 @@ import numpy as np
 
 from arrayattn.training._data import Array, Series
 from arrayattn.training._errors import InputError
-from arrayattn.training._readers.cells import parse_numbers, parse_times
-from arrayattn.training._readers.files import read_lines
+from arrayattn.training._readers.limits import MAX_CASE_BYTES, check_size
+from arrayattn.training._readers.numbers import parse_numbers
+from arrayattn.training._readers.text import read_lines
+from arrayattn.training._readers.times import parse_times
 
 _FLAGS = ("timestamps", "missing", "univariate", "equallength", "classlabel", "targetlabel")
 _COUNTS = ("dimensions", "serieslength")
 _OTHER_SPELLINGS = {"dimension": "dimensions", "classlabels": "classlabel"}
-_COLON_OUTSIDE_BRACKETS = re.compile(r":(?![^()]*\))")
-_PAIR = re.compile(r"\s*\(([^()]*),([^(),]*)\)\s*(?:,|$)")
+_STAMPED_FIELD = re.compile(r"((?:\([^()]*\)|[^:])*+):")  # a colon within brackets is a clock's
+_PAIR = re.compile(r"\(([^()]*),([^(),]*)\)\s*(?:,|$)")
 
 
 class _Header:
@@ -44,7 +46,7 @@ class _Header:
                 raise InputError(f"{where}: @{tag} must be true or false, got {value!r}")
             self.flags[tag] = value == "true"
         elif tag in _COUNTS:
-            if not value.removeprefix("-").isdecimal():
+            if not re.fullmatch(r"-?\d{1,18}", value):
                 raise InputError(f"{where}: @{tag} must be a whole number, got {value!r}")
             if int(value) > 0:  # some writers put 0 or -1 for "varies"
                 self.counts[tag] = int(value)
@@ -90,7 +92,7 @@ def read_ts(path: Path) -> Series:
     for where, line in lines:
         if line.startswith("(") != stamped and not line.startswith(":"):
             raise InputError(f"{where}: this case contradicts @timeStamps {str(stamped).lower()}")
-        fields = _COLON_OUTSIDE_BRACKETS.split(line) if stamped else line.split(":")
+        fields = _STAMPED_FIELD.findall(f"{line}:") if stamped else line.split(":")
         label = fields.pop().strip() if labelled else None
         if labelled and not (fields and label):
             raise InputError(f"{where}: @classLabel is true, but this case has no label")
@@ -117,13 +119,19 @@ def _values(cells: list[str], header: _Header, where: str) -> Array:
     return values
 
 
+def _blank_case(length: int, channels: int, where: str) -> Array:
+    # Ragged dimensions can make a short line stand for a vast array.
+    check_size(f"{where}: this case", 8 * length * channels, MAX_CASE_BYTES)
+    return np.full((length, channels), np.nan)
+
+
 def _plain_case(fields: list[str], header: _Header, where: str) -> Array:
     """A dimension that ends early counts as missing from there on."""
     columns = [_values(field.split(","), header, where) for field in fields]
     lengths = sorted({len(column) for column in columns})
     if len(lengths) > 1 and header.flags.get("equallength"):
         raise InputError(f"{where}: @equalLength is true, but dimensions have lengths {lengths}")
-    case = np.full((lengths[-1], len(columns)), np.nan)
+    case = _blank_case(lengths[-1], len(columns), where)
     for channel, column in enumerate(columns):
         case[: len(column), channel] = column
     return case
@@ -146,6 +154,6 @@ def _stamped_case(fields: list[str], header: _Header, where: str) -> tuple[Array
         keys.append((time, seen[channel, time]))  # a repeated time is another step
         seen[channel, time] += 1
     steps = {key: step for step, key in enumerate(sorted(set(keys)))}
-    case = np.full((len(steps), len(fields)), np.nan)
+    case = _blank_case(len(steps), len(fields), where)
     case[[steps[key] for key in keys], [channel for channel, _, _ in pairs]] = values
     return case, np.array([time for time, _ in steps])

@@ -1,15 +1,13 @@
 """The four tasks. Each file has a task's settings, batches, metrics and predictions."""
 
-from typing import Any
-
 from arrayattn.training._errors import InputError
-from arrayattn.training._model import Model
+from arrayattn.training._model import AnyModel
 from arrayattn.training._tasks.forecast import ForecastModel
 from arrayattn.training._tasks.images import ImageModel
 from arrayattn.training._tasks.series import SeriesModel
 from arrayattn.training._tasks.text import TextModel
 
-TASKS: dict[str, type[Model[Any, Any, Any]]] = {
+TASKS: dict[str, type[AnyModel]] = {
     "text": TextModel,
     "series": SeriesModel,
     "forecast": ForecastModel,
@@ -17,7 +15,7 @@ TASKS: dict[str, type[Model[Any, Any, Any]]] = {
 }
 
 
-def task_named(name: str) -> type[Model[Any, Any, Any]]:
+def task_named(name: str) -> type[AnyModel]:
     if name not in TASKS:
         raise InputError(f"there is no task {name!r}; choose from {', '.join(TASKS)}")
     return TASKS[name]

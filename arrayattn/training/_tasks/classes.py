@@ -4,24 +4,33 @@ import os
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import numpy as np
+from pydantic import Field
 
 from arrayattn.training._data import Array, Images, Labels, Series
 from arrayattn.training._errors import InputError
 from arrayattn.training._model import Metrics
 
 D = TypeVar("D", Series, Images)
+Classes = Annotated[Labels, Field(min_length=2)]
 
 
 class Prediction(NamedTuple):
+    """What a classifier predicts."""
+
     labels: Labels  # the likeliest class of each case
     probabilities: Array  # (cases, classes), in the order of `model.preparation.labels`
 
-    @classmethod
-    def of(cls, probabilities: Array, classes: Labels) -> "Prediction":
-        return cls(np.array(classes)[probabilities.argmax(axis=1)].tolist(), probabilities)
+
+def prediction(probabilities: Array, classes: Labels) -> Prediction:
+    if (broken := np.flatnonzero(np.isnan(probabilities).any(axis=1))).size:
+        raise InputError(
+            f"the model's output for case {broken[0] + 1} is not finite; "
+            "its values may be far outside the training data's"
+        )
+    return Prediction([classes[index] for index in probabilities.argmax(axis=1)], probabilities)
 
 
 def read_cases(source: Any, kind: type[D], read_file: Callable[[Path], list[D]]) -> list[D]:
@@ -34,7 +43,7 @@ def read_cases(source: Any, kind: type[D], read_file: Callable[[Path], list[D]])
 
 
 def classes_of(train: Series | Images) -> Labels:
-    classes: Labels = np.unique(train.required_labels()).tolist()
+    classes: Labels = sorted(set(train.required_labels()))  # type: ignore[assignment, type-var]
     if len(classes) < 2:
         raise InputError(f"{train.name} has one class, {classes[0]!r}; a classifier needs two")
     spellings: dict[str, object] = {}

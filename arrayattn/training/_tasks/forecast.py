@@ -22,7 +22,13 @@ from arrayattn.training._network import Inputs, Layout
 from arrayattn.training._readers.embedded import noisy_oscillator
 from arrayattn.training._readers.observations import read_observations
 from arrayattn.training._settings import Record, Settings
-from arrayattn.training._tasks.scaling import mean_and_deviation, typical_gap
+from arrayattn.training._tasks.scaling import (
+    Level,
+    Scale,
+    mean_and_deviation,
+    typical_change,
+    typical_gap,
+)
 
 
 class ForecastSettings(Settings):
@@ -47,14 +53,20 @@ class ForecastSettings(Settings):
 class ForecastPreparation(Record):
     channels: list[str]
     named: bool  # otherwise channels go by their order
-    mean: list[float]
-    deviation: list[float]
-    change: list[float]  # root mean square of the step from one value to the next
-    time_scale: float  # the typical gap; in seconds if `dated`
+    mean: list[Level]
+    deviation: list[Scale]
+    change: list[Scale]  # root mean square of the step from one value to the next
+    time_scale: Scale  # the typical gap; in seconds if `dated`
     dated: bool
+
+    def model_post_init(self, _: object) -> None:
+        if not len(self.channels) == len(self.mean) == len(self.deviation) == len(self.change):
+            raise ValueError("each channel needs a mean, a deviation and a change")
 
 
 class Forecast(NamedTuple):
+    """What a forecaster predicts."""
+
     times: Array  # (rows,)
     values: Array  # (rows, channels), each row predicted from the rows before it
 
@@ -72,9 +84,9 @@ class ForecastModel(Model[ForecastSettings, ForecastPreparation, Observations]):
     """A predictor of the next row of a CSV file with a time column and channels."""
 
     task = "forecast"
-    baseline = ("softmax", "sc-rfa")
-    settings_type = ForecastSettings
-    preparation_type = ForecastPreparation
+    _baseline = ("softmax", "sc-rfa")
+    _settings_type = ForecastSettings
+    _preparation_type = ForecastPreparation
 
     def predict(self, data: Any, **options: Any) -> Forecast:
         """Each row after the first, from the rows before it.
@@ -111,7 +123,7 @@ class ForecastModel(Model[ForecastSettings, ForecastPreparation, Observations]):
             raise InputError("channels chooses among a file's columns, and there is no file")
         if source is None:
             return [noisy_oscillator()]
-        if isinstance(source, tuple):
+        if isinstance(source, tuple) and len(source) in (2, 3):
             source = Observations(*source)
         if not isinstance(source, Observations):
             raise InputError(f"expected a path or a tuple (times, values), got {source!r:.60}")
@@ -130,7 +142,7 @@ class ForecastModel(Model[ForecastSettings, ForecastPreparation, Observations]):
             steps = np.diff(column[~np.isnan(column)])
             if not len(steps):
                 raise InputError(f"{train.name} has fewer than two values of {name!r}")
-            changes.append(float(np.sqrt(np.mean(steps**2))) or 1.0)
+            changes.append(typical_change(steps))
         mean, deviation = mean_and_deviation(train.values)
         return ForecastPreparation(
             channels=names,

@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from pydantic import Field
+from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from arrayattn.training._attention import Mechanism
-from arrayattn.training._data import MAX_LENGTH, Array, Images, Labels, spread
+from arrayattn.training._data import MAX_LENGTH, Array, Images, spread
 from arrayattn.training._errors import InputError
 from arrayattn.training._model import Batch, Examples, Metrics, Model, in_groups
 from arrayattn.training._network import Inputs, Layout
@@ -20,15 +20,17 @@ from arrayattn.training._readers.images import read_images
 from arrayattn.training._settings import Record, Settings
 from arrayattn.training._tasks import corruptions
 from arrayattn.training._tasks.classes import (
+    Classes,
     Prediction,
     accuracies,
     class_indices,
     classes_of,
     hits,
+    prediction,
     read_cases,
     sample,
 )
-from arrayattn.training._tasks.scaling import mean_and_deviation
+from arrayattn.training._tasks.scaling import Level, Scale, mean_and_deviation
 
 _PIXELS_FOR_STATISTICS = 2**22
 
@@ -70,20 +72,24 @@ class ImageSettings(Settings):
 
 
 class ImagePreparation(Record):
-    labels: Labels
-    shape: tuple[int, int, int]  # height, width, channels
-    patch: int
-    mean: list[float]
-    deviation: list[float]
+    labels: Classes
+    shape: tuple[PositiveInt, PositiveInt, PositiveInt]  # height, width, channels
+    patch: PositiveInt
+    mean: list[Level]
+    deviation: list[Scale]
+
+    def model_post_init(self, _: object) -> None:
+        if not self.shape[2] == len(self.mean) == len(self.deviation):
+            raise ValueError("each channel needs a mean and a deviation")
 
 
 class ImageModel(Model[ImageSettings, ImagePreparation, Images]):
     """A vision Transformer, from an .npz file or a folder for each class."""
 
     task = "images"
-    baseline = ("softmax:symmetric=true", "rpc/softmax")
-    settings_type = ImageSettings
-    preparation_type = ImagePreparation
+    _baseline = ("softmax:symmetric=true", "rpc/softmax")
+    _settings_type = ImageSettings
+    _preparation_type = ImagePreparation
 
     def predict(self, data: Any) -> Prediction:
         """The class of each image of a file, a folder or an array."""
@@ -91,7 +97,7 @@ class ImageModel(Model[ImageSettings, ImagePreparation, Images]):
         self._check_shape(images)
         with self._inference():
             logits = self._outputs(images, np.arange(len(images)), lambda pixels, _: pixels)
-        return Prediction.of(torch.from_numpy(logits).softmax(1).numpy(), self.preparation.labels)
+        return prediction(torch.from_numpy(logits).softmax(1).numpy(), self.preparation.labels)
 
     def logits(self, pixels: Tensor) -> Tensor:
         """Differentiable, from floats between 0 and 1 of shape (batch, height, width, channels)."""

@@ -9,7 +9,7 @@ import torch
 from pydantic import Field
 from torch.nn.utils.rnn import pad_sequence
 
-from arrayattn.training._data import Array, Labels, Series
+from arrayattn.training._data import MAX_LENGTH, Array, Series
 from arrayattn.training._errors import InputError
 from arrayattn.training._model import Batch, Examples, Metrics, Model, in_groups
 from arrayattn.training._network import Inputs, Layout
@@ -17,14 +17,16 @@ from arrayattn.training._readers.embedded import digit_rows
 from arrayattn.training._readers.series import read_series
 from arrayattn.training._settings import Record, Settings
 from arrayattn.training._tasks.classes import (
+    Classes,
     Prediction,
     accuracies,
     class_indices,
     classes_of,
+    prediction,
     read_cases,
     sample,
 )
-from arrayattn.training._tasks.scaling import mean_and_deviation, typical_gap
+from arrayattn.training._tasks.scaling import Level, Scale, mean_and_deviation, typical_gap
 
 
 class SeriesSettings(Settings):
@@ -40,7 +42,8 @@ class SeriesSettings(Settings):
         "epochs": 100,
     }
     for_evaluation = ("eval_limit",)
-    for_reading = ("text_column", "label_column", "characters", "channels_first")
+    for_files = ("characters",)
+    for_reading = ("text_column", "label_column", "channels_first")
 
     text_column: str | None = Field(None, description="CSV and TSV: the column of sequences")
     label_column: str | None = Field(None, description="CSV and TSV: the column of labels")
@@ -50,29 +53,33 @@ class SeriesSettings(Settings):
 
 
 class SeriesPreparation(Record):
-    labels: Labels
-    length: int
+    labels: Classes
+    length: int = Field(ge=1, le=MAX_LENGTH)
     words: list[str] | None = None  # for token sequences; index 0 is kept for unknown tokens
-    mean: list[float] = Field(default_factory=list)
-    deviation: list[float] = Field(default_factory=list)
+    mean: list[Level] = Field(default_factory=list)
+    deviation: list[Scale] = Field(default_factory=list)
     flags_missing: bool = False  # otherwise a missing value is only replaced by the mean
-    time_scale: float | None = None  # the typical gap, if the cases have times
+    time_scale: Scale | None = None  # the typical gap, if the cases have times
+
+    def model_post_init(self, _: object) -> None:
+        if len(self.mean) != len(self.deviation):
+            raise ValueError("each channel needs a mean and a deviation")
 
 
 class SeriesModel(Model[SeriesSettings, SeriesPreparation, Series]):
     """A classifier of series or token sequences, from .ts, .npz, CSV or TSV files."""
 
     task = "series"
-    baseline = ("softmax", "agf")
-    settings_type = SeriesSettings
-    preparation_type = SeriesPreparation
+    _baseline = ("softmax", "agf")
+    _settings_type = SeriesSettings
+    _preparation_type = SeriesPreparation
 
     def predict(self, data: Any, **options: Any) -> Prediction:
         """The class of each case of a file, a list of cases, or `(cases, None, times)`."""
         series = self._take_to_predict(data, options)
         with self._inference():
             probabilities = self._probabilities(series, np.arange(len(series)))
-        return Prediction.of(probabilities, self.preparation.labels)
+        return prediction(probabilities, self.preparation.labels)
 
     def _layout(self) -> Layout:
         known = self.preparation
@@ -84,7 +91,8 @@ class SeriesModel(Model[SeriesSettings, SeriesPreparation, Series]):
     def _read(cls, source: Any, settings: SeriesSettings, like: object = None) -> list[Series]:
         if source is None:
             return [digit_rows()]
-        options = settings.model_dump(include=set(settings.for_reading))
+        options = settings.model_dump(include={*settings.for_reading, *settings.for_files})
+        options["needs_labels"] = not isinstance(like, SeriesPreparation)
         return read_cases(source, Series, partial(read_series, **options))
 
     @classmethod

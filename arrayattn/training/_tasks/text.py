@@ -16,7 +16,7 @@ from arrayattn.training._errors import InputError
 from arrayattn.training._model import Batch, Examples, Metrics, Model, in_groups
 from arrayattn.training._network import Inputs, Layout
 from arrayattn.training._readers.embedded import python_reference
-from arrayattn.training._readers.files import read_corpus
+from arrayattn.training._readers.text import read_corpus
 from arrayattn.training._settings import Record, Settings, checked
 from arrayattn.training._tokens import Vocabulary, fetch_tokenizer
 
@@ -76,31 +76,35 @@ class TextModel(Model[TextSettings, TextPreparation, Corpus]):
     """A causal language model on text, read as bytes or GPT-2 tokens."""
 
     task = "text"
-    baseline = ("rope", "sc-rfa")
-    settings_type = TextSettings
-    preparation_type = TextPreparation
+    _baseline = ("rope", "sc-rfa")
+    _settings_type = TextSettings
+    _preparation_type = TextPreparation
 
     def __init__(
         self, settings: TextSettings, preparation: TextPreparation, impl: str = "auto"
     ) -> None:
-        self.vocabulary = Vocabulary(preparation.tokenizer)
+        self._vocabulary = Vocabulary(preparation.tokenizer)
         super().__init__(settings, preparation, impl)
 
-    def predict(self, prompt: str, count: int = 10) -> list[tuple[str, float]]:
-        """The likeliest next tokens, with their probabilities."""
+    def predict(self, prompt: str, *, count: int = 10) -> list[tuple[str, float]]:
+        """The `count` likeliest next tokens, with their probabilities."""
+        count = checked(Sampling, {"count": count}).count
         with self._inference():
             features, _ = self.network.features(Inputs(self._prompt(prompt)))
             chances = self.network.head(features[0, -1]).softmax(0)
         best = chances.topk(min(count, len(chances)))
-        texts = [self.vocabulary.decode([token]) for token in best.indices.tolist()]
+        texts = [self._vocabulary.decode([token]) for token in best.indices.tolist()]
         return list(zip(texts, best.values.tolist(), strict=True))
 
     def generate(self, prompt: str = "\n", **options: Any) -> str:
         """Text that follows `prompt`. The options: count, temperature, top_k, horizon, seed."""
         sampling = checked(Sampling, options)
-        filters = ["rfa" in mechanism.name for mechanism in self.network.mechanisms]
+        mechanisms = self.network.mechanisms
+        filters = [mechanism.is_filter for mechanism in mechanisms]
         if sampling.horizon and not any(filters):
             raise InputError("horizon is for RFA layers, and this model has none")
+        if sampling.horizon and any(m.is_filter and m.options.get("window") for m in mechanisms):
+            raise InputError("horizon cannot apply to an RFA layer that has a window")
         states = [aa.DecodeState(horizon=sampling.horizon if rfa else None) for rfa in filters]
         generator = torch.Generator().manual_seed(sampling.seed)
         new = self._prompt(prompt)
@@ -111,10 +115,17 @@ class TextModel(Model[TextSettings, TextPreparation, Corpus]):
                 features, _ = self.network.features(Inputs(new), states)
                 tokens.append(_draw(self.network.head(features[0, -1]).cpu(), sampling, generator))
                 new = torch.tensor([tokens[-1:]])
-        return self.vocabulary.decode(tokens)
+        return self._vocabulary.decode(tokens)
+
+    def logits(self, tokens: Tensor) -> Tensor:
+        """For the token after each of `tokens`, which are integers of shape (batch, length)."""
+        outputs: Tensor = self.network(Inputs(tokens))[0]
+        return outputs
 
     def _prompt(self, prompt: str) -> Tensor:
-        tokens = self.vocabulary.encode(np.frombuffer(prompt.encode(errors="replace"), np.uint8))
+        if not isinstance(prompt, str):
+            raise InputError(f"the prompt must be a str, got {prompt!r:.60}")
+        tokens = self._vocabulary.encode(np.frombuffer(prompt.encode(errors="replace"), np.uint8))
         if not 0 < len(tokens) <= MAX_LENGTH:
             raise InputError(
                 f"the prompt has {len(tokens)} tokens; the limits are 1 to {MAX_LENGTH}"
@@ -122,7 +133,7 @@ class TextModel(Model[TextSettings, TextPreparation, Corpus]):
         return torch.from_numpy(tokens.astype(np.int64))[None]
 
     def _layout(self) -> Layout:
-        size = len(self.vocabulary)
+        size = len(self._vocabulary)
         return Layout(size, size, self.settings.length, tokens=True, causal=True)
 
     @classmethod
@@ -146,7 +157,7 @@ class TextModel(Model[TextSettings, TextPreparation, Corpus]):
         return TextPreparation(tokenizer=fetch_tokenizer(settings.tokens))
 
     def _tokens(self, data: Corpus, length: int, advice: str) -> Array:
-        tokens = self.vocabulary.encode(data.content)
+        tokens = self._vocabulary.encode(data.content)
         if len(tokens) <= length:
             raise InputError(
                 f"{data.name} is shorter than one window: it has {len(tokens):,} tokens and needs "
@@ -179,18 +190,18 @@ class TextModel(Model[TextSettings, TextPreparation, Corpus]):
 
     def _measure(self, data: Corpus, settings: TextSettings) -> Metrics:
         """Every length scores the same tokens: blocks of the longest, spread over the text."""
-        tokens, longest = self.vocabulary.encode(data.content), settings.lengths[-1]
+        tokens, longest = self._vocabulary.encode(data.content), settings.lengths[-1]
         chosen = spread((len(tokens) - 1) // longest, settings.eval_limit // longest)
         versions = {"test": _windows(tokens, chosen * longest, longest)}
         if settings.swap_rate:
             rng = np.random.default_rng(0)  # the same swaps for every model
             versions["swapped"] = np.stack(
-                [self.vocabulary.swap_words(b, settings.swap_rate, rng) for b in versions["test"]]
+                [self._vocabulary.swap_words(b, settings.swap_rate, rng) for b in versions["test"]]
             )
         metrics: Metrics = {}
         for name, blocks in versions.items():
             targets = blocks[:, 1:]
-            size = int(self.vocabulary.sizes[targets].sum())
+            size = int(self._vocabulary.sizes[targets].sum())
             nats = {str(length): self._nats(blocks, length) for length in settings.lengths}
             metrics[f"{name}_bits_per_byte"] = {n: x / math.log(2) / size for n, x in nats.items()}
             metrics[f"{name}_perplexity"] = {
@@ -201,7 +212,7 @@ class TextModel(Model[TextSettings, TextPreparation, Corpus]):
     def _nats(self, blocks: Array, length: int) -> float:
         """The summed loss, with each block cut into windows that start without context."""
         total = 0.0
-        rows = max(1, _LOGITS_AT_ONCE // len(self.vocabulary))
+        rows = max(1, _LOGITS_AT_ONCE // len(self._vocabulary))
         for start in range(0, blocks.shape[1] - 1, length):
             for indices in in_groups(np.arange(len(blocks)), length):
                 windows = torch.from_numpy(blocks[indices, start : start + length + 1])
@@ -218,6 +229,8 @@ def _windows(tokens: Array, starts: Array, length: int) -> Array:
 
 
 def _draw(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
+    if not logits.isfinite().all():
+        raise InputError("the model's output is not finite")
     if sampling.temperature == 0:
         return int(logits.argmax())
     best = logits.topk(min(sampling.top_k or len(logits), len(logits)))

@@ -1,23 +1,16 @@
-"""Opening files: size limits, text encodings, and `.npz` archives without pickles."""
+"""Text files in the encodings and line ends that people save them with."""
 
 import codecs
 import unicodedata
 import warnings
-import zipfile
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from arrayattn.training._data import Array, Corpus, spill
+from arrayattn.training._data import Corpus, spill
 from arrayattn.training._errors import InputError
-
-GIB = 2**30
-MAX_PARSED_BYTES = 2 * GIB  # .ts, CSV and TSV files
-MAX_OBSERVATION_BYTES = GIB // 2  # a table of numbers takes ten times its size to parse
-MAX_ARRAY_BYTES = 8 * GIB  # .npz archives and image folders, once unpacked
-MAX_CORPUS_BYTES = 64 * GIB
+from arrayattn.training._readers.limits import MAX_CORPUS_BYTES, MAX_PARSED_BYTES, check_file
 
 _CHUNK = 2**20
 _BYTE_ORDER_MARKS = {
@@ -27,19 +20,6 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
-
-
-def check_size(what: object, size: int, limit: int) -> None:
-    if size > limit:
-        raise InputError(f"{what} takes {size / GIB:.1f} GiB; the limit is {limit / GIB:g} GiB")
-
-
-def check_file(path: Path, limit: int) -> None:
-    if not path.is_file():
-        raise InputError(f"{path} {'is not a regular file' if path.exists() else 'does not exist'}")
-    if path.stat().st_size == 0:
-        raise InputError(f"{path} is empty")
-    check_size(path, path.stat().st_size, limit)
 
 
 def read_lines(path: Path) -> Iterator[str]:
@@ -58,36 +38,6 @@ def read_corpus(path: Path) -> Corpus:
     with path.open(encoding=encoding) as file:
         pieces = iter(lambda: file.read(_CHUNK).encode(), b"")
         return Corpus(spill((np.frombuffer(p, np.uint8) for p in pieces), np.uint8), str(path))
-
-
-def read_archive(path: Path) -> list[dict[str, Array]]:
-    """The arrays of an `.npz` file by lower-case name: one set, or a training and a test set."""
-    check_file(path, MAX_ARRAY_BYTES)
-    try:
-        with zipfile.ZipFile(path) as archive:
-            unpacked = sum(member.file_size for member in archive.infolist())
-        check_size(f"{path}, unpacked,", unpacked, MAX_ARRAY_BYTES)
-        with np.load(path, allow_pickle=False) as contents:
-            arrays = {name.lower(): np.asarray(contents[name]) for name in contents.files}
-    except InputError:
-        raise
-    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, MemoryError) as error:
-        raise InputError(
-            f"{path} is not a whole .npz file of plain, unpickled arrays: {error}"
-        ) from error
-    if "x" in arrays:
-        return [arrays]
-    parts = [
-        {name.removesuffix(end): array for name, array in arrays.items() if name.endswith(end)}
-        for end in ("_train", "_test")
-        if f"x{end}" in arrays
-    ]
-    if not parts:
-        raise InputError(
-            f"{path} holds {', '.join(arrays) or 'nothing'}; "
-            "expected x and y, or x_train, y_train, x_test and y_test"
-        )
-    return parts
 
 
 def _chunks(path: Path) -> Iterator[bytes]:

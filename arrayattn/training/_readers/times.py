@@ -1,9 +1,8 @@
-"""Numbers and times as people write them. What could mean two things is refused, not guessed."""
+"""Times and dates as people write them. What could mean two things is refused, not guessed."""
 
-import math
 import re
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 import numpy as np
@@ -11,62 +10,12 @@ from dateutil import parser as dates
 
 from arrayattn.training._data import Array
 from arrayattn.training._errors import InputError
+from arrayattn.training._readers.numbers import MISSING, Locate, is_number, parse_numbers
 
-Locate = Callable[[int], str]  # from a cell's index to its file and line
-
-MISSING = frozenset({"", "?", "-", "–", "—", "na", "n/a", "#n/a", "nan", "null", "none"})
-
-_SPELLINGS = str.maketrans({"−": "-", "\xa0": " ", "\u202f": " ", "’": "'"})
-_NUMBER = {
-    mark: re.compile(
-        rf"[+-]?(?=\{mark}?\d)(\d*|[1-9]\d{{0,2}}([{other} ']\d{{3}})+)(\{mark}\d*)?([eE][+-]?\d+)?"
-    )
-    for mark, other in (".,", ",.")
-}
 _YEAR_LAST = re.compile(r"(?<![\d:])(\d{1,2})([/.-])(\d{1,2})\2(\d{4}|\d{2})(?!\d)")
 _COMPACT_DATE = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])")
 _CLOCK = re.compile(r"\d{1,2}:\d\d(:\d\d(\.\d+)?)?( ?[ap]m)?", re.IGNORECASE)
-
-
-def is_number(cell: str) -> bool:
-    return any(pattern.fullmatch(cell.translate(_SPELLINGS)) for pattern in _NUMBER.values())
-
-
-def decimal_mark(cells: Iterable[tuple[str, str]], *, point_is_usual: bool) -> str:
-    """The decimal mark of a whole table, from pairs of a cell and where it stands."""
-    doubtful = None
-    for cell, where in cells:
-        if "." in cell or "," in cell:
-            fits = [mark for mark, n in _NUMBER.items() if n.fullmatch(cell.translate(_SPELLINGS))]
-            if len(fits) == 1:
-                return fits[0]
-            if fits and not doubtful and ("," in cell or not point_is_usual):
-                doubtful = (
-                    f"{where}: {cell!r} may have a decimal mark or a thousands separator; "
-                    "say which mark is decimal with --decimal point or --decimal comma"
-                )
-    if doubtful:
-        raise InputError(doubtful)
-    return "."
-
-
-def parse_numbers(cells: Sequence[str], mark: str, locate: Locate, advice: str = "") -> Array:
-    """float64, with NaN for a missing value."""
-    pattern = _NUMBER[mark]
-    plain = str.maketrans({".": None, ",": None, " ": None, "'": None} | {mark: "."})
-    numbers = np.full(len(cells), np.nan)
-    for index, cell in enumerate(cells):
-        if cell.lower() in MISSING:
-            continue
-        text = cell.translate(_SPELLINGS)
-        number = float(text.translate(plain)) if pattern.fullmatch(text) else math.inf
-        if math.isinf(number):
-            raise InputError(
-                f"{locate(index)}: {cell!r} is not a finite number with {mark!r} as its "
-                f"decimal mark{advice}"
-            )
-        numbers[index] = number
-    return numbers
+_LONGEST_DATE = 100  # characters; dateutil's work grows with the square of the length
 
 
 def parse_times(
@@ -83,7 +32,9 @@ def parse_times(
     for index, cell in enumerate(cells):
         try:
             moment = datetime.strptime(cell, time_format) if time_format else _date(cell, day_first)
-        except (ValueError, OverflowError, dates.UnknownTimezoneWarning) as error:
+            if moment.tzinfo:
+                moment = moment.astimezone(UTC)
+        except (ValueError, ArithmeticError, re.error, dates.UnknownTimezoneWarning) as error:
             expected = f"in the format {time_format!r}" if time_format else "like the first row's"
             raise InputError(f"{locate(index)}: {cell!r} is not a time {expected}") from error
         if moments and (moment.tzinfo is None) != (moments[0].tzinfo is None):
@@ -91,15 +42,15 @@ def parse_times(
         if moments and _CLOCK.fullmatch(cell) and moment < moments[-1]:
             raise InputError(f"{locate(index)}: the clock goes back to {cell}; add the date")
         moments.append(moment)
-    naive = [m.astimezone(UTC).replace(tzinfo=None) if m.tzinfo else m for m in moments]
-    return np.array(naive, "datetime64[us]")
+    return np.array([moment.replace(tzinfo=None) for moment in moments], "datetime64[us]")
 
 
 def _date(cell: str, day_first: bool) -> datetime:
     try:
         return datetime.fromisoformat(cell)
     except ValueError:
-        if is_number(cell):  # dateutil would take it for a day of the month
+        # dateutil would take a number for a day of the month.
+        if len(cell) > _LONGEST_DATE or is_number(cell):
             raise
     with warnings.catch_warnings():
         warnings.simplefilter("error", dates.UnknownTimezoneWarning)

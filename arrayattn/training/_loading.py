@@ -1,0 +1,49 @@
+"""From a run folder back to its model and its test data."""
+
+from typing import Any
+
+from arrayattn.training._data import Data
+from arrayattn.training._devices import pick_device
+from arrayattn.training._errors import InputError, needs_memory
+from arrayattn.training._folders import Folder, RunFolder
+from arrayattn.training._loop import check_tensors, under
+from arrayattn.training._model import AnyModel, reading
+from arrayattn.training._settings import Runtime, checked
+from arrayattn.training._tasks import task_named
+
+
+def load(folder: Folder, *, device: str = "auto", impl: str = "auto") -> Any:
+    """The model of a run folder, with its normalisation, labels and time scale.
+
+    An unfinished run gives its last checkpoint's model, whose `metrics` are empty.
+    """
+    runtime = checked(Runtime, {"device": device, "impl": impl})
+    run = RunFolder(folder)
+    description, tensors = run.description(), run.checkpoint()
+    task = task_named(description.task)
+    try:
+        settings = checked(task._settings_type, description.settings)
+        model = task(settings, checked(task._preparation_type, description.preparation), impl)
+        weights = under("best", tensors) or under("weights", tensors)
+        check_tensors(weights, model.network.state_dict())
+    except InputError as error:
+        raise InputError(f"the run in {run.path} is damaged: {error}") from error
+    model.network.load_state_dict(weights)
+    with needs_memory("loading the model", "choose another device"):
+        model.network.to(pick_device(runtime.device))
+    model.metrics = run.metrics() or {}
+    return model
+
+
+def own_test_data(folder: Folder, model: AnyModel) -> Data:
+    """The data that a run was tested on, read again."""
+    source = RunFolder(folder).description().test
+    with reading():
+        parts = model._read(source.path, model.settings, model.preparation)
+    test: Data = parts[-1]
+    if test.digest() != source.sha256:
+        test = parts[0].split(model.settings.test_share, model.settings.fold)[1]
+    if test.digest() != source.sha256:
+        change = f"{source.path} has changed" if source.path else "the run was given arrays"
+        raise InputError(f"{change}, so name a file to use")
+    return test

@@ -1,0 +1,25 @@
+"""The largest files that the readers take."""
+
+from pathlib import Path
+
+from arrayattn.training._errors import InputError
+
+GIB = 2**30
+MAX_PARSED_BYTES = 2 * GIB  # .ts, CSV and TSV files
+MAX_OBSERVATION_BYTES = GIB // 2  # a table of numbers takes ten times its size to parse
+MAX_CASE_BYTES = GIB // 4  # one case of a .ts file, in float64
+MAX_ARRAY_BYTES = 8 * GIB  # .npz archives and image folders, once unpacked
+MAX_CORPUS_BYTES = 64 * GIB
+
+
+def check_size(what: object, size: int, limit: int) -> None:
+    if size > limit:
+        raise InputError(f"{what} takes {size / GIB:,.2f} GiB; the limit is {limit / GIB:g} GiB")
+
+
+def check_file(path: Path, limit: int) -> None:
+    if not path.is_file():
+        raise InputError(f"{path} {'is not a regular file' if path.exists() else 'does not exist'}")
+    if path.stat().st_size == 0:
+        raise InputError(f"{path} is empty")
+    check_size(path, path.stat().st_size, limit)
