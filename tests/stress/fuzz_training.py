@@ -1,0 +1,224 @@
+"""Give damaged input to each of training's parsers, and train a step on whatever gets through.
+
+    python -m tests.stress.fuzz_training [TARGET ...] [--seconds S] [--seed N] [--case K]
+
+A result, an InputError or a TrainingError passes. Any other exception, a warning from NumPy, a
+slow case, or one that needs much memory is a fault. `--case` repeats one, with its traceback.
+"""
+
+import argparse
+import itertools
+import random
+import resource
+import shutil
+import signal
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from collections import Counter
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+from arrayattn.layers.torch import LAYERS
+from arrayattn.training import InputError, TrainingError, load
+from arrayattn.training._attention import option_types
+from tests.stress import fuzz_inputs as damage
+from tests.training.samples import TASKS, TEXT, byte_level_tokenizer, interrupted, ramps, train
+
+CASE_SECONDS = 5  # of processor time
+MEMORY = 3 * 2**30
+
+TINY = {"width": 4, "heads": 1, "layers": 1, "batch": 2, "steps": 1, "attention": "linear"}
+TINY_TEXT = {"length": 4, "eval_lengths": [4], "eval_limit": 16}
+
+ROWS = range(12)
+TS = [
+    "@problemName é\n@univariate false\n@dimensions 2\n@classLabel true a b\n@data\n"
+    + "".join(f"1,?,{n}:4.5,5,6:{'ab'[n % 2]}\n" for n in ROWS),
+    "@timeStamps true\n@classLabel true\n@data\n"
+    + "".join(f"(0,1),({n + 1},2):(1,5):{n % 2}\n" for n in ROWS),
+    "@timeStamps true\n@classLabel true\n@data\n"
+    + "".join(f"(2024-01-01 00:00,1),(2024-01-02 {n:02}:00,2):{n % 2}\n" for n in ROWS),
+]
+SEQUENCES = [
+    "text,label\n" + "".join(f'"the café, {n}",{"ab"[n % 2]}\n' for n in ROWS),
+    "Source\tTarget\n" + "".join(f"( ( [MAX {n} ) ] )\t{n % 2}.0\n" for n in ROWS),
+    "Title\n\nid;text;class\n" + "".join(f'{n};"a\nb ""c""";{n % 2}\n' for n in ROWS),
+]
+OBSERVATIONS = [
+    "t,x,é\n" + "".join(f"{n}.5,{n % 3},-{n}e-1\n" for n in ROWS),
+    "sep=;\nSite;Oslo\n;time;x\n" + "".join(f"{n};{n};1.23{n % 10},5\n" for n in ROWS),
+    "".join(f"{n}\t{n % 5}\tNA\t1\n" if n == 3 else f"{n}\t{n}\t2\t1\n" for n in ROWS),
+]
+DATES = ["2024-03-{}T10:00+01:00,1", "{}/03/2024 10:00,1", "3/{}/24 1:00 PM,1", "{} Mar 2024,1"]
+DATES = ["date,x\n" + "".join(f"{row.format(n + 10)}{n}\n" for n in ROWS) for row in DATES]
+SPEC_VALUES = "0 -1 2 0.5 1e-320 1e308 nan true none x () (1,2) (-1,-1) (none,0) [0] {[]} 1e30"
+
+
+def fit(task, data, **options):
+    sizes = {"text": TINY_TEXT, "forecast": {"length": 2, "validation": 0}}.get(task, {})
+    model = train(task, data, **(TINY | sizes | options))
+    if task != "text":
+        model.predict(data)
+    return model
+
+
+def text_file(task, name, samples, folder, rng):
+    (folder / name).write_bytes(damage.text(rng.choice(samples), rng))
+    fit(task, folder / name)
+
+
+def archive(folder, rng):
+    task, labels = rng.choice(["series", "images"]), np.arange(12) % 2
+    arrays = {"x": np.arange(12 * 9).reshape(12, 3, 3) / 200, "y": labels}
+    if task == "series":
+        arrays |= rng.choice([{}, {"times": np.arange(3)}, {"lengths": labels + 2}])
+    if rng.random() < 0.3:
+        arrays = {f"{name}_{end}": x for name, x in arrays.items() for end in ("train", "test")}
+    with warnings.catch_warnings(action="ignore"):
+        (folder / "a.npz").write_bytes(damage.archive(arrays, rng))
+    fit(task, folder / "a.npz")
+
+
+def pictures(folder, rng):
+    damage.picture_folder(folder, rng)
+    fit("images", folder, image_size=rng.choice([None, 4]))
+
+
+def tokenizer(folder, rng):
+    (folder / "a.json").write_bytes(damage.json_text(good_tokenizer(), rng))
+    fit("text", TEXT, tokens=str(folder / "a.json")).generate("the", count=2)
+
+
+@cache
+def good_tokenizer():
+    return byte_level_tokenizer(TEXT.decode()).to_str().encode()
+
+
+def run_folder(folder, rng):
+    task, name = rng.choice(list(TASKS)), rng.choice(["run.json", "checkpoint", "metrics.json"])
+    options = TINY | {"steps": 3, "validation": 0.2, "checkpoint_every": 1}
+    good = folder.parent / f"{task}-{name}"
+    if not good.exists():
+        with interrupted(None if name == "metrics.json" else 2), suppress(KeyboardInterrupt):
+            train(task, out=good, **options)
+    shutil.copytree(good, folder, dirs_exist_ok=True)
+    if name == "checkpoint":
+        path = folder / "checkpoint.safetensors"
+        path.write_bytes(damage.checkpoint(path, rng))
+    else:
+        (folder / name).write_bytes(damage.json_text((folder / name).read_bytes(), rng))
+    if rng.random() < 0.5:
+        load(folder, device="cpu").evaluate(TASKS[task][0])
+    else:
+        train(task, out=folder, resume=True, **options)
+
+
+def attention(folder, rng):
+    name = rng.choice(list(LAYERS))
+    keys = rng.sample(list(option_types(name)), rng.choice([1, 1, 2]))
+    spec = f"{name}:" + ",".join(f"{key}={rng.choice(SPEC_VALUES.split())}" for key in keys)
+    if rng.random() < 0.4:
+        spec = damage.mutated(spec.encode(), rng).decode(errors="surrogateescape")
+    if rng.random() < 0.5:
+        fit("series", ramps(8), attention=spec)
+    else:
+        fit("text", TEXT, attention=spec).generate(count=2)
+
+
+TARGETS = {
+    "text": partial(text_file, "text", "a.txt", ["Café au lait,\r\n12 €. " * 6]),
+    "ts": partial(text_file, "series", "a.ts", TS),
+    "sequences": partial(text_file, "series", "a.csv", SEQUENCES),
+    "observations": partial(text_file, "forecast", "a.csv", OBSERVATIONS),
+    "dates": partial(text_file, "forecast", "a.csv", DATES),
+    "npz": archive,
+    "pictures": pictures,
+    "tokenizer": tokenizer,
+    "run": run_folder,
+    "attention": attention,
+}
+
+
+def attempt(target, seed, case, scratch):
+    """Whether the input was accepted. A fault is raised."""
+    folder = Path(scratch, "case")
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    with (
+        warnings.catch_warnings(action="ignore"),
+        mock.patch("arrayattn.training._runs.loss_plot", return_value=b""),
+    ):
+        warnings.simplefilter("error", RuntimeWarning)
+        try:
+            TARGETS[target](folder, random.Random(f"{target} {seed} {case}"))
+        except (InputError, TrainingError):
+            return False
+    return True
+
+
+class TooSlow(BaseException):
+    """Not an Exception, which a reader might take for a damaged file."""
+
+
+def give_up(*_):
+    raise TooSlow
+
+
+def fuzz(target, seconds, seed, scratch):
+    """The number of faults. The first of each kind is printed."""
+    outcomes, faults = Counter(), Counter()
+    end = time.process_time() + seconds
+    for case in itertools.takewhile(lambda _: time.process_time() < end, itertools.count()):
+        signal.setitimer(signal.ITIMER_PROF, CASE_SECONDS)
+        try:
+            outcomes[attempt(target, seed, case, scratch)] += 1
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            frame = [f for f in frames if "arrayattn" in Path(f.filename).parts or f is frames[0]][
+                -1
+            ]
+            kind = f"{type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}"
+            if not faults[kind]:
+                print(
+                    f"  {target} --seed {seed} --case {case}: {kind}: {str(error)!r:.150}",
+                    flush=True,
+                )
+            faults[kind] += 1
+        finally:
+            signal.setitimer(signal.ITIMER_PROF, 0)
+    summary = f"{outcomes[True]} accepted, {outcomes[False]} refused, {faults.total()} faults"
+    print(f"{target}: {summary}", flush=True)
+    return faults.total()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("targets", nargs="*", metavar="TARGET", help=", ".join(TARGETS))
+    parser.add_argument("--seconds", type=float, default=15, help="of processor time, a target")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--case", type=int)
+    options = parser.parse_args()
+    if sys.platform == "linux":
+        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
+    signal.signal(signal.SIGPROF, give_up)
+    fit("series", ramps(8))  # imports what the first case would otherwise be charged for
+    with tempfile.TemporaryDirectory() as scratch:
+        targets = options.targets or TARGETS
+        if options.case is None:
+            return sum(fuzz(name, options.seconds, options.seed, scratch) for name in targets) > 0
+        for name in targets:
+            print("accepted" if attempt(name, options.seed, options.case, scratch) else "refused")
+    return False
+
+
+if __name__ == "__main__":
+    sys.exit(main())
