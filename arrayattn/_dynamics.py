@@ -98,16 +98,17 @@ def as_dynamics(name: str, value: object) -> Dynamics:
 
 def _map_positive(name: str, fields: Dynamics, convert: Callable[..., Array]) -> Dynamics:
     """Apply `convert(xp, x, floor)` to every field but omega."""
-    converted = {}
-    for field, x in zip(Dynamics._fields[1:], as_dynamics(name, fields)[1:], strict=True):
+    omega, *positive = as_dynamics(name, fields)  # torch 2.7 cannot compile a slice of it
+    converted = []
+    for field, x in zip(Dynamics._fields[1:], positive, strict=True):
         floor, label = LEAST_QUERY_NOISE if field == "gamma2" else 0.0, f"{name}.{field}"
         if is_number(x):
-            converted[field] = float(convert(NUMPY.xp, np.float64(x), floor, label))
+            converted.append(float(convert(NUMPY.xp, np.float64(x), floor, label)))
         else:
             backend = backend_of(**{label: x})
             check_kind(backend.kind(x), label, x, ["float"])
-            converted[field] = convert(backend.xp, x, floor, label)
-    return fields._replace(**converted)
+            converted.append(convert(backend.xp, x, floor, label))
+    return Dynamics(omega, *converted)
 
 
 def constrain_dynamics(raw: Dynamics) -> Dynamics:

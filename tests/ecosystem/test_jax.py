@@ -59,8 +59,11 @@ def test_irregular_times():
 
 
 def test_float64_when_jax_allows_it():
-    with jax.enable_x64():
+    jax.config.update("jax_enable_x64", True)
+    try:
         check(random_call("rfa", causal=True))
+    finally:
+        jax.config.update("jax_enable_x64", False)
 
 
 def test_rope_and_the_orthogonality_penalty():
