@@ -121,6 +121,31 @@ def test_a_fork_does_not_wait_for_torchs_threads():
     """)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only there does the limit hold")
+def test_threads_that_start_with_no_memory_to_spare_do_not_end_the_process():
+    run_script("""
+        import resource
+        from arrayattn_backends.cpu import CpuKernel
+        from arrayattn_backends.problems import DotProduct, Pairwise
+        x = np.ones((1, 4, 200, 8))
+        kernel, problem = CpuKernel(threads=lambda: 2), Pairwise(x, x, x, DotProduct(1))
+
+        def within(spare):
+            with open("/proc/self/statm") as file:
+                used = int(file.read().split()[0]) * resource.getpagesize()
+            resource.setrlimit(resource.RLIMIT_AS, (used + spare, -1))
+            try:
+                found = kernel.pairwise_forward(problem)
+            except MemoryError:
+                return True
+            return found.out.min() > 0.99
+
+        stack = resource.getrlimit(resource.RLIMIT_STACK)[0]
+        for spare in range(0, 400 << 10, 4 << 10):  # beyond the new thread's stack
+            in_a_fork(lambda: within(max(stack, 0) + spare))
+    """)
+
+
 @pytest.mark.parametrize(
     ("settings", "threads"),
     [

@@ -9,6 +9,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <exception>
 #include <mutex>
 #include <new>
 #include <system_error>
@@ -43,6 +44,9 @@ struct Blocks {
     std::vector<Block> all;
     std::size_t used = 0, bytes = 0;
 
+    // Throwing needs the C++ library's thread-local data, which it would be too late to make then.
+    Blocks() { static_cast<void>(std::current_exception()); }
+
     void clear() {
         for (Block& block : all) std::free(block.data);
         all.clear();
@@ -52,6 +56,15 @@ struct Blocks {
 };
 
 thread_local Blocks blocks;
+
+// glibc makes a thread's thread-local data at its first use, and ends the process if it cannot.
+bool make_thread_local_data() {
+    void* const volatile room = std::malloc(64 << 10);
+    if (!room) return false;
+    std::free(room);
+    blocks.clear();
+    return true;
+}
 
 // Decay makes denormals, on which arithmetic is many times slower.
 #if defined(__x86_64__)
@@ -116,12 +129,26 @@ public:
     }
 
 private:
+    // It may fall short. Fewer threads give the same result.
     void grow(int size) {
+        while (size_ < size && start_helper()) ++size_;
+    }
+
+    // Waits for the new thread, so that this call's scratch cannot take the memory that it needs.
+    bool start_helper() {
+        enum State { kStarting, kReady, kFailed };
+        std::atomic<State> state{kStarting};
         try {
-            for (; size_ < size; ++size_) std::thread([this] { help(); }).detach();
+            std::thread([this, &state] {
+                const bool ready = make_thread_local_data();
+                state = ready ? kReady : kFailed;
+                if (ready) help();
+            }).detach();
         } catch (const std::system_error&) {
-            // Fewer threads give the same result.
+            return false;
         }
+        while (state == kStarting) std::this_thread::yield();
+        return state == kReady;
     }
 
     void help() {
