@@ -47,20 +47,20 @@ class BuildKernels(build_ext):
         super().build_extension(extension)
 
 
-setup(
-    cmdclass={"build_ext": BuildKernels},
-    ext_modules=[
-        Extension(
-            "arrayattn_backends.cpu._native",
-            sources=sorted(path.as_posix() for path in SOURCES.glob("*.cpp")),
-            depends=sorted(
-                path.as_posix() for path in [*SOURCES.glob("*.h"), *INCLUDE.glob("*.h")]
-            ),
-            include_dirs=[INCLUDE.as_posix()],
-            libraries=["dl", "pthread"] if sys.platform == "linux" else [],
-            extra_compile_args=FLAGS,
-            language="c++",
-            optional=True,  # with no compiler, the package runs its portable path
-        )
-    ],
+KERNELS = Extension(
+    "arrayattn_backends.cpu._native",
+    sources=sorted(path.as_posix() for path in SOURCES.glob("*.cpp")),
+    depends=sorted(path.as_posix() for path in [*SOURCES.glob("*.h"), *INCLUDE.glob("*.h")]),
+    include_dirs=[INCLUDE.as_posix()],
+    libraries=["dl", "pthread"] if sys.platform == "linux" else [],
+    extra_compile_args=FLAGS,
+    language="c++",
+    optional=True,  # with no compiler, the package runs its portable path
 )
+
+if __name__ == "__main__":  # tests/stress/kernels imports the settings above
+    setup(
+        cmdclass={"build_ext": BuildKernels},
+        # The kernels need POSIX and GCC's vector types.
+        ext_modules=[] if sys.platform == "win32" else [KERNELS],
+    )

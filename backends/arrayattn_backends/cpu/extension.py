@@ -1,6 +1,7 @@
 """Whether the C++ extension loaded, and how many threads it may use for NumPy."""
 
 import os
+import sys
 
 MISSING: str | None
 try:
@@ -10,6 +11,8 @@ except ModuleNotFoundError:
         "the C++ extension was not built; "
         "install a C++17 compiler (GCC or clang) and Python's headers, then reinstall arrayattn"
     )
+    if sys.platform == "win32":
+        MISSING = "the C++ extension does not support Windows"
 except ImportError as error:
     MISSING = f"the C++ extension did not load: {error}"
 else:
