@@ -23,7 +23,7 @@ from arrayattn_backends.problems import (
 
 _FLOAT32, _FLOAT64, _BOOL = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.bool)
 _DOT_PRODUCT, _STUDENT, _GAUSSIAN = range(3)
-_MOST_KEYS = 2**31 - 1  # a key's number has to fit in a float32 lane
+_MOST_KEYS = 2**31 - 1  # a key's number has to fit in a 32-bit lane
 _SMALL_CALL = 2**12  # elements of q and k, below which one thread is enough
 
 

@@ -61,8 +61,8 @@ struct PursuitCall {
 };
 
 struct RpcCall {
-    PairwiseCall
-        attention;  // over the keys as they come, masked ones zero; it has no q or statistics
+    // Over the keys as they come, with masked ones zero. It has no q or statistics.
+    PairwiseCall attention;
     Index iterations;
     double weight;  // the threshold is this times the mean of |k|,
     bool inverse;   // or over it

@@ -205,7 +205,6 @@ public:
                 using V = decltype(v);
                 const V weight = exp_of(from.template get<V>(i, c) - V(top));
                 to.set(i, c, weight);
-
                 sum = sum + fold<Sum>(weight);
             });
             store(weight_total_ + c, sum);

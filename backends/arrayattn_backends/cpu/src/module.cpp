@@ -216,7 +216,7 @@ void pursuit(Arguments& in) {
     if (call.d_cleaned.data) {
         call.d_next = in.optional(shape);
         call.d_k = in.result(shape);
-        call.d_low = in.result(shape, call.low.data),
+        call.d_low = in.result(shape, call.low.data);
         call.d_pending = in.result(shape, call.low.data);
         const bool shared = in.integer();  // one threshold for all the rows of a head
         call.d_threshold =

@@ -88,9 +88,8 @@ private:
     }
 
     void pull_block() {
-        const auto pick = [](auto rule) { return &pull_tile<decltype(rule), T>; };
         const auto pull =
-            head_.has_table() ? with_rule<true>(head_, pick) : with_rule<false>(head_, pick);
+            with_tile_rule(head_, [](auto rule) { return &pull_tile<decltype(rule), T>; });
         d_q_columns_.clear(head_.width);
         for (T& sum : gradients_.d_norm2) sum = 0;
         for (Vec<T>& sum : gradients_.d_parameters) sum = Vec<T>(0);

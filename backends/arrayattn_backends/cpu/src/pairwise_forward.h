@@ -9,9 +9,8 @@ namespace {
 // Leaves the softmax's peak and total in the block, and calls use(tile) on each tile of weights.
 template <class T, class Use>
 void stream_softmax(const Head<T>& head, Block<T>& block, Use use) {
-    const auto pick = [](auto rule) { return &weigh_tile<decltype(rule), T>; };
     const auto weigh =
-        head.has_table() ? with_rule<true>(head, pick) : with_rule<false>(head, pick);
+        with_tile_rule(head, [](auto rule) { return &weigh_tile<decltype(rule), T>; });
     if (!head.has_far_keys) {
         for (Index i = 0; i < block.lanes; ++i) block.peak[i] = kLowest<T>, block.total[i] = 0;
     } else if (head.call.rule == Rule::kStudent) {

@@ -202,5 +202,11 @@ auto with_rule(const Head<T>& head, Use use) {
     return head.call.alibi.data ? use(DotProductRule<true>()) : use(DotProductRule<false>());
 }
 
+// The same for tiles, whose lags come from the head's table if it has one.
+template <class T, class Use>
+auto with_tile_rule(const Head<T>& head, Use use) {
+    return head.has_table() ? with_rule<true>(head, use) : with_rule<false>(head, use);
+}
+
 }  // namespace
 }  // namespace arrayattn

@@ -134,7 +134,7 @@ ARRAYATTN_INLINE Vec<T> multiply_add(Vec<T> x, Vec<T> y, Vec<T> z) {
 #endif
 }
 
-// `larger` and `smaller` give y if either is NaN.
+// `larger` and `smaller` give y if either is NaN. GCC would compare and blend against a constant.
 template <class T>
 ARRAYATTN_INLINE Vec<T> larger(Vec<T> x, Vec<T> y) {
 #ifdef ARRAYATTN_X86
