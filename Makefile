@@ -15,7 +15,7 @@ EXTRAS_demo := train,mlx
 EXTRAS_test := test,bench
 EXTRAS_bench := train,mlx,bench
 
-.PHONY: demo test lint bench bench-quick test-gpu
+.PHONY: demo test lint bench bench-quick test-gpu sanitize test-neon
 
 demo: $(VENV)/has-demo
 	$(BIN)/arrayattn demo $(ARGS)
@@ -40,6 +40,17 @@ bench-quick: $(VENV)/has-test
 # For a machine that has CuPy and torch with CUDA already. It installs nothing.
 test-gpu:
 	$(PYTHON) -m asv_benchmarks.gpu_report $(ARGS)
+
+# These build the kernels under build/. They keep any install, since a new one rebuilds in place.
+KERNEL_TESTS := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m tests.stress.kernels
+ANY_INSTALL := $(filter-out $(wildcard $(VENV)/has-test),$(VENV)/has-test)
+
+sanitize: $(ANY_INSTALL)
+	$(KERNEL_TESTS) address $(ARGS)
+	$(KERNEL_TESTS) thread $(ARGS)
+
+test-neon: $(ANY_INSTALL)
+	$(KERNEL_TESTS) neon $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -12,11 +12,15 @@ def expected(call):
     return Backend(LIBRARIES["numpy"], "portable").run(call, "float64")
 
 
+def tolerance_of(call, dtype):
+    # float64 should be right to rounding, which the suite's usual bound would not show.
+    return call.tolerance(dtype) if dtype == "float32" else 1e-11
+
+
 def check(backend, call):
     """Outputs and gradients, in both dtypes."""
     for dtype in ("float32", "float64"):
-        # float64 should be right to rounding, which the suite's usual bound would not show.
-        tolerance = call.tolerance(dtype) if dtype == "float32" else 1e-11
+        tolerance = tolerance_of(call, dtype)
         assert_results_close(backend.run(call, dtype), expected(call), tolerance)
         if call.mechanism == "rpc":  # without gradients, another kernel runs
             assert_close(backend.forward(call, dtype), expected(call)["out"], tolerance)

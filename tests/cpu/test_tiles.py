@@ -83,6 +83,24 @@ def test_linear_attention_of_very_negative_inputs(fused, instruction_set, causal
     check(fused(instruction_set), call.but(q=q, k=k))
 
 
+@pytest.mark.parametrize("name", ["softmax", "rfa", "agf", "linear", "rpc"])
+@pytest.mark.parametrize("causal", [False, True])
+def test_nan_reaches_every_row_that_depends_on_it(fused, instruction_set, name, causal):
+    backend = fused(instruction_set)
+    for queries in [None] if name == "rpc" else [None, 1]:
+        call = random_call(name, length=70, queries=queries, width=6, causal=causal)
+        clean = backend.forward(call)
+        for argument in call.data_names:
+            x = call.args[argument].copy()
+            x[0, 0, -min(5, x.shape[2]), 3] += 1
+            moved = np.abs(backend.forward(call.but(**{argument: x})) - clean) > 1e-5
+            x[x != call.args[argument]] = np.nan
+            out = backend.forward(call.but(**{argument: x}))
+            assert moved.any()
+            assert np.isnan(out[moved]).all(), argument
+            np.testing.assert_array_equal(out[1], clean[1])
+
+
 @pytest.mark.parametrize("filtered", [False, True])
 @pytest.mark.parametrize("threads", [1, 4])
 def test_a_scan_goes_on_from_its_summary(instruction_set, filtered, threads):
