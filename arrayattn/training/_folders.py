@@ -12,7 +12,7 @@ import safetensors.torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from arrayattn.training._errors import InputError
+from arrayattn.training._errors import InputError, needs_memory
 from arrayattn.training._settings import Record, checked
 
 Folder = str | os.PathLike[str]
@@ -158,7 +158,10 @@ class RunFolder:
         if not path.is_file():
             raise InputError(f"{self.path} has no {CHECKPOINT}")
         try:
-            with safetensors.safe_open(path, "pt") as file:
+            with (
+                needs_memory(f"reading {path}", "use a larger machine"),
+                safetensors.safe_open(path, "pt") as file,
+            ):
                 stamp = file.metadata() or {}
                 tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         except safetensors.SafetensorError as error:

@@ -123,9 +123,7 @@ class Run(Generic[M]):
                 self.model.metrics = metrics or world.on_first(lambda: self._conclude(folder))
             except (KeyboardInterrupt, OSError, MemoryError) as error:
                 if folder:
-                    error.add_note(
-                        f"the same command with --resume continues from step {self._saved}"
-                    )
+                    error.add_note(f"adding --resume continues the run from step {self._saved}")
                 raise
         return self.model
 

@@ -233,3 +233,12 @@ def test_running_out_of_memory_while_reading(command, trained, monkeypatch):
     monkeypatch.setattr("arrayattn.training._readers.archives._array", lambda *_: np.ones(2**55))
     for error in refusals(command, trained, "images", trained["images"][0]):
         assert "out of memory while reading" in error
+
+
+def test_a_few_cases_of_the_fuzzer(tmp_path):
+    pytest.importorskip("resource")
+    from tests.stress.fuzz_training import TARGETS, attempt
+
+    accepted = [attempt(target, 0, case, tmp_path) for target in TARGETS for case in range(3)]
+    assert any(accepted)
+    assert not all(accepted)
