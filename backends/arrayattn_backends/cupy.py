@@ -1,5 +1,6 @@
 """The CuPy adapter."""
 
+from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any
 
@@ -34,6 +35,10 @@ class CupyBackend(StandardBackend):
 
     def to_numpy(self, x: Array) -> Array:
         return x.get()
+
+    def scope(self, like: Array) -> AbstractContextManager[Any]:
+        device: AbstractContextManager[Any] = cupy.cuda.Device(like.device.id)
+        return device
 
     def kernel(self, like: Array) -> Kernel | str:
         from arrayattn_backends.cuda import cupy_kernel

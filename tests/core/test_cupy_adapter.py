@@ -1,17 +1,46 @@
-"""What the CuPy adapter decides without a GPU."""
+"""What the CuPy adapter decides about devices, against a stand-in for CuPy with two GPUs."""
 
+import contextlib
+import runpy
+import sys
 from types import SimpleNamespace
 
+import array_api_compat
+import numpy as np
 import pytest
 
-cupy = pytest.importorskip("cupy")
+from arrayattn._first_use import _placer
 
 
-def test_an_array_off_the_current_device_is_refused(monkeypatch):
-    from arrayattn_backends.cupy import BACKEND
+def on_gpu(index):
+    return SimpleNamespace(device=SimpleNamespace(id=index), dtype=np.float32)
 
-    monkeypatch.setattr(cupy.cuda.runtime, "getDevice", lambda: 1)
-    here, elsewhere = (SimpleNamespace(device=SimpleNamespace(id=index)) for index in (1, 0))
-    assert BACKEND.device(here) is here.device
-    with pytest.raises(ValueError, match=r"on GPU 0, but CuPy's current device is 1"):
-        BACKEND.device(elsewhere)
+
+@pytest.fixture
+def adapter(monkeypatch):
+    current = [0]
+
+    @contextlib.contextmanager
+    def device(index):
+        current.append(index)
+        yield
+        current.pop()
+
+    cuda = SimpleNamespace(Device=device, runtime=SimpleNamespace(getDevice=lambda: current[-1]))
+    cupy = SimpleNamespace(**vars(np), cuda=cuda)
+    cupy.asarray = lambda host, dtype, device: on_gpu(current[-1])
+    monkeypatch.setitem(vars(array_api_compat), "cupy", cupy)
+    for name in ("cupy", "array_api_compat.cupy"):
+        monkeypatch.setitem(sys.modules, name, cupy)
+    monkeypatch.delitem(sys.modules, "arrayattn_backends.cupy", raising=False)
+    return runpy.run_module("arrayattn_backends.cupy")["BACKEND"]
+
+
+def test_an_array_off_the_current_device_is_refused(adapter):
+    assert adapter.device(on_gpu(0)).id == 0
+    with pytest.raises(ValueError, match=r"on GPU 1, but CuPy's current device is 0"):
+        adapter.device(on_gpu(1))
+
+
+def test_the_first_use_check_reaches_a_gpu_that_is_not_the_current_one(adapter):
+    assert _placer(adapter, on_gpu(1))(np.ones(3), "data").device.id == 1
