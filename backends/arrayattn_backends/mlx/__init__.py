@@ -1,6 +1,7 @@
 """The MLX adapter."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from importlib import metadata
 from typing import Any
 
@@ -14,7 +15,15 @@ from arrayattn_backends.protocols import Backend, Task
 from arrayattn_backends.standard import StandardBackend
 
 
+def _gpu_is_default() -> bool:
+    return bool(mx.default_device().type == mx.DeviceType.gpu)
+
+
 def _fast_attention(q: Array, k: Array, v: Array, scale: float, mask: Array | None) -> Array:
+    if mask is not None and mask.dtype != mx.bool_ and _gpu_is_default():
+        # Metal multiplies a bias by log₂e, so a row of the lowest float would overflow to NaN.
+        # This draws in those below half of it, in order, and leaves −inf and all others alone.
+        mask = mx.maximum(mask, mask / 4 + 0.375 * mx.finfo(mask.dtype).min)
     return mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=mask)
 
 
@@ -28,10 +37,10 @@ class MlxBackend(StandardBackend):
         return None
 
     def on_accelerator(self, x: Array) -> bool:
-        return bool(mx.default_device().type == mx.DeviceType.gpu)
+        return x.dtype != mx.float64 and _gpu_is_default()
 
     def widest_float(self, x: Array) -> Any:
-        # Only the CPU has float64, and float64 data shows that the caller is on it.
+        # Only the CPU has float64, and only float64 data is worth going there for.
         return mx.float64 if x.dtype == mx.float64 else mx.float32
 
     def from_numpy(self, host: Array, like: Array, dtype: Any = None) -> Array:
@@ -40,6 +49,11 @@ class MlxBackend(StandardBackend):
 
     def to_numpy(self, x: Array) -> Array:
         return np.array(x.astype(mx.float32) if x.dtype == mx.bfloat16 else x)
+
+    def scope(self, like: Array) -> AbstractContextManager[Any]:
+        # A GPU cannot even narrow float64, as times must be.
+        needs_cpu = like.dtype == mx.float64 and _gpu_is_default()
+        return mx.stream(mx.cpu) if needs_cpu else nullcontext()
 
     def after(self, arrays: Sequence[Array], earlier: Sequence[Array]) -> Sequence[Array]:
         # Without this chain, lazy evaluation holds every tile at once.
