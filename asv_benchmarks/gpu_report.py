@@ -58,9 +58,9 @@ def _ends_within(process: "subprocess.Popen[bytes]", seconds: float) -> bool:
     return True
 
 
-def run_tests(deadline: float, pytest: Sequence[str] = _PYTEST) -> Outcome:
+def run_tests(deadline: float) -> Outcome:
     """Deal the tests out to several processes: most of their time goes on CuPy's compiling."""
-    listing = python([*pytest, "--collect-only"], deadline)
+    listing = python([*_PYTEST, "--collect-only"], deadline)
     lines = listing.text.splitlines()
     names = [line for line in lines if line.startswith("tests/") and "::" in line]
     if not names:
@@ -68,7 +68,8 @@ def run_tests(deadline: float, pytest: Sequence[str] = _PYTEST) -> Outcome:
     workers = min(_MOST_WORKERS, os.cpu_count() or 1, len(names))
 
     def run_share(worker: int) -> Outcome:
-        return python([*pytest, "--tb=line", "-rfEs", *names[worker::workers]], deadline, threads=1)
+        share = names[worker::workers]
+        return python([*_PYTEST, "--tb=line", "-rfEs", *share], deadline, threads=1)
 
     with ThreadPoolExecutor(workers) as pool:
         outcomes = list(pool.map(run_share, range(workers)))

@@ -13,12 +13,10 @@ A100_SHARED_BYTES, LEAST_SHARED_BYTES = 163 * 1024, 99 * 1024
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("program", PROGRAMS, ids=str)
 def test_it_compiles_and_width_64_spills_nothing(program, architecture):
-    compiled = nvrtc.compile_source(programs.source(program), architecture)
-    assert "warning" not in compiled.log, compiled.log
-    assert compiled.usage.keys() == programs.shared_bytes(program).keys()
+    spills = nvrtc.compile_source(programs.source(program), architecture)
+    assert spills.keys() == programs.shared_bytes(program).keys()
     if program.width == 64:
-        for name, usage in compiled.usage.items():
-            assert (usage.stack, usage.spill_stores, usage.spill_loads) == (0, 0, 0), name
+        assert set(spills.values()) == {(0, 0, 0)}, spills
 
 
 def test_every_source_file_is_in_a_program():

@@ -2,7 +2,7 @@
 
 import ctypes
 import mmap
-import subprocess
+import re
 import sys
 
 import numpy as np
@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import arrayattn as aa
+from arrayattn_backends import cuda as cuda_package
 from arrayattn_backends.cuda import arguments
 from arrayattn_backends.cuda.runtimes import TorchRuntime
 from tests.calls import random_call
@@ -152,8 +153,11 @@ def test_arguments_have_exact_types_and_names():
         arguments.Side(length=3.5)
 
 
-def test_without_cupy_the_reason_names_the_extra():
-    code = "import sys; sys.modules['cupy'] = None; from arrayattn_backends import cuda;"
-    code += "print(cuda.describe()); assert not list(cuda.installed())"
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    assert 'pip install ".[cuda13]"' in done.stdout
+@pytest.mark.parametrize("error", ["ImportError", "ValueError"], ids=["missing", "broken"])
+def test_without_a_working_cupy_the_reason_names_the_extra(monkeypatch, tmp_path, error):
+    (tmp_path / "cupy.py").write_text(f"raise {error}('the cause')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "cupy", raising=False)
+    monkeypatch.setattr(cuda_package, "cupy_kernel", cuda_package.cupy_kernel.__wrapped__)
+    assert re.search(r'the cause.*pip install "\.\[cuda13\]"', cuda_package.describe())
+    assert not list(cuda_package.installed())

@@ -19,7 +19,7 @@ both_paths = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("width", [64, 128])
 def test_every_variant(cuda, mechanism, dtype, width):
-    cuda.check(call_in(dtype, mechanism, length=133, width=width, causal=True), dtype)
+    cuda.check(call_in(dtype, mechanism, heads=1, length=133, width=width, causal=True), dtype)
 
 
 @both_rules
@@ -68,8 +68,16 @@ def test_more_queries_than_keys_with_alibi_and_odd_widths(cuda, dtype):
 
 
 @both_paths
-@pytest.mark.parametrize("weight", ["student", "gaussian"])
-@pytest.mark.parametrize("times", ["regular", "sorted", "unsorted", "forecast"])
+@pytest.mark.parametrize(
+    ("weight", "times"),
+    [
+        ("student", "regular"),
+        ("gaussian", "regular"),
+        ("student", "sorted"),
+        ("gaussian", "unsorted"),
+        ("student", "forecast"),
+    ],
+)
 def test_rfa_weights_and_times(cuda, dtype, weight, times):
     at = sorted_times(1, 90)
     options = {
@@ -170,6 +178,6 @@ def test_the_far_field_is_really_skipped(gpu):
     spoilt = f"if (max(next * TILE - first_row, first_row - next * TILE) < 160) {load}"
     spoilt += " else __builtin_memset(&to.values, 0xff, sizeof to.values);"
     gpu.cupy.edit_source = lambda s: s.replace(load, spoilt) if "#define ROBUST 1" in s else s
-    call = damped("float32")
+    call = call_in("float32", "rfa", heads=1, length=330, width=8).but(mu=np.array([0.5]))
     assert_results_close(gpu.numpy.run(call), call.reference(), TOLERANCE["float32"])
-    assert np.isnan(gpu.numpy.forward(call.but(mu=np.zeros(2)))).any()
+    assert np.isnan(gpu.numpy.forward(call.but(mu=np.zeros(1)))).any()

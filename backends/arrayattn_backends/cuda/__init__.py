@@ -65,7 +65,7 @@ def _usable_cupy() -> Any:
     """The module, or why it cannot launch kernels here."""
     try:
         cupy = importlib.import_module("cupy")
-    except ImportError as error:
+    except Exception as error:  # a CuPy that is broken must not stop torch's portable path
         return f"the CUDA kernels need CuPy ({error}). {INSTALL_ADVICE}"
     if cupy.cuda.runtime.is_hip:
         return "the CUDA kernels are for NVIDIA GPUs, and this CuPy is for AMD's"

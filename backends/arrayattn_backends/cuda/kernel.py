@@ -1,6 +1,7 @@
 """The `Kernel` for NVIDIA GPUs: which problems it takes, and with which compiled variant."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 from arrayattn_backends.cuda import factorised, pairwise, programs
 from arrayattn_backends.cuda.arguments import HIGHEST_ORDER
@@ -16,6 +17,8 @@ from arrayattn_backends.problems import (
     PairwiseGradients,
     Summary,
 )
+
+T = TypeVar("T")
 
 OLDEST_CAPABILITY = (8, 0)
 _LONGEST = 2**28  # offsets are 64-bit, but sums of a few positions must fit in 32
@@ -77,27 +80,26 @@ class CudaKernel:
         return None
 
     def pairwise_forward(self, problem: Pairwise) -> Attended:
-        with self.runtime.beside(problem.q):
-            return pairwise.forward(self._launcher(problem), problem)
+        return self._run(pairwise.forward, problem)
 
     def pairwise_backward(
         self, problem: Pairwise, attended: Attended, cotangent: Array
     ) -> PairwiseGradients:
-        with self.runtime.beside(problem.q):
-            return pairwise.backward(self._launcher(problem), problem, attended, cotangent)
+        return self._run(pairwise.backward, problem, attended, cotangent)
 
     def factorised_forward(self, problem: Factorised) -> tuple[Array, Summary]:
-        with self.runtime.beside(problem.q):
-            return factorised.forward(self._launcher(problem), problem)
+        return self._run(factorised.forward, problem)
 
     def factorised_backward(
         self, problem: Factorised, summary: Summary, cotangent: Array
     ) -> FactorisedGradients:
-        with self.runtime.beside(problem.q):
-            return factorised.backward(self._launcher(problem), problem, summary, cotangent)
+        return self._run(factorised.backward, problem, summary, cotangent)
 
-    def _launcher(self, problem: Pairwise | Factorised) -> Launcher:
-        return Launcher(self.runtime, self.variant(problem).variant, problem.q)
+    def _run(self, work: Callable[..., T], problem: Pairwise | Factorised, *rest: Any) -> T:
+        """Launch on the arrays' device, in order with their library's other work there."""
+        runtime, placed = self.runtime, self.variant(problem)
+        with runtime.cupy.cuda.Device(placed.device), runtime.stream(placed.device):
+            return work(Launcher(runtime, placed.variant, problem.q), problem, *rest)
 
 
 def _unsupported(problem: Pairwise | Factorised) -> str | None:

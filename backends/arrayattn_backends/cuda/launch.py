@@ -15,7 +15,7 @@ def blocks_for(count: int, size: int) -> int:
 
 
 class Launcher:
-    """One forward or backward pass, on the device of `like`. Use it inside `runtime.beside`."""
+    """One forward or backward pass, on the device of `like`, which must be current."""
 
     def __init__(self, runtime: Runtime, variant: programs.Variant, like: Array) -> None:
         self.runtime, self.variant, self.like = runtime, variant, like

@@ -1,8 +1,7 @@
 """What differs between CuPy arrays and torch tensors. CuPy compiles and launches for both."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from arrayattn_backends.cuda import programs
@@ -44,7 +43,7 @@ class Runtime(ABC):
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], like: Array, dtype: str | None = None) -> Array:
-        """An array from the library's own allocator. Call it inside `beside`."""
+        """An array from the library's own allocator. The device of `like` must be current."""
 
     def resolved(self, array: Array) -> Array:
         """An array whose memory holds this one's values."""
@@ -53,13 +52,6 @@ class Runtime(ABC):
     def stream(self, index: int) -> AbstractContextManager[Any]:
         """Makes the library's current stream on a device CuPy's."""
         return nullcontext()
-
-    @contextmanager
-    def beside(self, array: Array) -> Iterator[int]:
-        """Launch on the array's device, in order with its library's other work there."""
-        index = self.device_index(array)
-        with self.cupy.cuda.Device(index), self.stream(index):
-            yield index
 
     def device(self, index: int) -> Device:
         if index not in self._devices:

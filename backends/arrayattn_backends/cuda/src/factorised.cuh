@@ -85,6 +85,11 @@ struct BlockSums {
         }
     }
 
+    template <class M>
+    DEVICE void read_from(const M& matrix) {
+        each([&](float& sum, int i, int j) { sum = matrix.at[i][j]; });
+    }
+
     // Writes change(sum, row, column) to shared memory.
     template <class M, class Change>
     DEVICE void write_to(M& matrix, Change change) const {

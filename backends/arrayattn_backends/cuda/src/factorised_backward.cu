@@ -89,7 +89,7 @@ KERNEL(THREADS, 1) left_gradients(ARGUMENT Factorised a) {
     for (int n = lane(); n < MOST_TERMS; n += 32) shared.d_theta[warp()][n] = 0.0f;
     __syncthreads();
     StateSums state, asked;
-    state.each([&](float& sum, int row, int column) { sum = scan.state.at[row][column]; });
+    state.read_from(scan.state);
     Eight asked_total = {};
 
     ROLLED for (int start = run.begin, count; start < run.end; start += count) {
@@ -160,7 +160,7 @@ KERNEL(THREADS, WIDTH == 64 ? 2 : 1) right_gradients(ARGUMENT Factorised a) {
     load_incoming(run, features, shared.state);
     __syncthreads();
     StateSums asked;
-    asked.each([&](float& sum, int row, int column) { sum = shared.state.at[row][column]; });
+    asked.read_from(shared.state);
 
     // The causal sweep goes back through the very segments of the first.
     ROLLED for (int stop = run.end, start; stop > run.begin; stop = start) {

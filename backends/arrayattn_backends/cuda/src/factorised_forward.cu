@@ -1,19 +1,18 @@
 // AGF and linear attention: sum the keys of each run, merge the runs, then attend.
 #include "factorised.cuh"
 
-// These two kernels only stream, so a thread takes two rows a step and fetches a step ahead.
+// sum_keys and attend_whole only stream: a thread takes two rows a step, and fetches a step ahead.
 constexpr int STEP = 2 * ROWS_AT_ONCE;
 constexpr int STREAMING_BLOCKS = WIDTH == 64 ? 2 : 1;
-using StepRows = Matrix<STEP, WIDTH>;
 
-struct SumShared {
+struct StreamingShared {
     Features features;
-    StepRows right, values;
+    Matrix<STEP, WIDTH> factor, values;  // the right factor and v, or the left one and the output
     State state;
 };
 
 KERNEL(THREADS, STREAMING_BLOCKS) sum_keys(ARGUMENT Factorised a) {
-    SumShared& shared = shared_as<SumShared, SHARED_sum_keys>();
+    StreamingShared& shared = shared_as<StreamingShared, SHARED_sum_keys>();
     const Run run(a, a.keys);
     const Rows keys = run.keys(), values = run.values();
     const int d = thread();
@@ -47,13 +46,13 @@ KERNEL(THREADS, STREAMING_BLOCKS) sum_keys(ARGUMENT Factorised a) {
         // This barrier also ends the last step's reads of the matrices.
         if (__syncthreads_or(rising)) {
             UNROLLED for (int p = 0; p < 2; ++p) {
-                write(shared.right.at[p * ROWS_AT_ONCE + own_row()], logits[p]);
+                write(shared.factor.at[p * ROWS_AT_ONCE + own_row()], logits[p]);
             }
             __syncthreads();
             if (d < WIDTH) {
                 float largest = shared.features.peak[d];
                 _Pragma("unroll 4") for (int i = 0; i < STEP; ++i) {
-                    largest = fmaxf(largest, shared.right.at[i][d]);
+                    largest = fmaxf(largest, shared.factor.at[i][d]);
                 }
                 shared.features.move_peak(d, largest);
             }
@@ -68,14 +67,14 @@ KERNEL(THREADS, STREAMING_BLOCKS) sum_keys(ARGUMENT Factorised a) {
                 logits[p][i] = operand(exp_of(logits[p][i] - peak[i]));
                 total[i] += logits[p][i];
             }
-            write(shared.right.at[p * ROWS_AT_ONCE + own_row()], logits[p]);
+            write(shared.factor.at[p * ROWS_AT_ONCE + own_row()], logits[p]);
             write(shared.values.at[p * ROWS_AT_ONCE + own_row()], widened(stored_values[p]));
         }
         __syncthreads();
-        sums.add<STEP>(shared.right.transposed(), shared.values.plain());
+        sums.add<STEP>(shared.factor.transposed(), shared.values.plain());
     }
     __syncthreads();
-    store_part(run, d < WIDTH ? shared.features.peak[d] : 0.0f, total, sums, shared.right,
+    store_part(run, d < WIDTH ? shared.features.peak[d] : 0.0f, total, sums, shared.factor,
                shared.state);
 }
 
@@ -133,14 +132,8 @@ DEVICE Eight left_factor(const Factorised& a, const Stored& q, const Stored& s,
     return operands(left);
 }
 
-struct WholeShared {
-    Features features;
-    StepRows left, out;
-    State state;
-};
-
 KERNEL(THREADS, STREAMING_BLOCKS) attend_whole(ARGUMENT Factorised a) {
-    WholeShared& shared = shared_as<WholeShared, SHARED_attend_whole>();
+    StreamingShared& shared = shared_as<StreamingShared, SHARED_attend_whole>();
     const Run run(a, a.queries);
     const Rows queries = run.rows_of(a.q), gates = run.rows_of(a.s), out = run.rows_of(a.out);
 
@@ -159,17 +152,17 @@ KERNEL(THREADS, STREAMING_BLOCKS) attend_whole(ARGUMENT Factorised a) {
         UNROLLED for (int p = 0; p < 2; ++p) {
             const Stored q = next_q[p], s = next_s[p];
             fetch_row(start + STEP, p);
-            write(shared.left.at[p * ROWS_AT_ONCE + own_row()],
+            write(shared.factor.at[p * ROWS_AT_ONCE + own_row()],
                   left_factor(a, q, s, shared.features, shared.features.total, share));
         }
         __syncthreads();
         BlockSums<STEP, WIDTH> sums;
-        sums.add<WIDTH>(shared.left.plain(), shared.state.plain());
-        sums.write_to(shared.out);
+        sums.add<WIDTH>(shared.factor.plain(), shared.state.plain());
+        sums.write_to(shared.values);
         __syncthreads();
         UNROLLED for (int p = 0; p < 2; ++p) {
             const int i = p * ROWS_AT_ONCE + own_row();
-            if (start + i < run.end) store(out, start + i, narrowed(read(shared.out.at[i])));
+            if (start + i < run.end) store(out, start + i, narrowed(read(shared.values.at[i])));
         }
     }
 }
@@ -186,7 +179,7 @@ KERNEL(THREADS, STREAMING_BLOCKS) attend_causal(ARGUMENT Factorised a) {
     load_incoming(run, scan.features, scan.state);
     __syncthreads();
     StateSums state;
-    state.each([&](float& sum, int d, int e) { sum = scan.state.at[d][e]; });
+    state.read_from(scan.state);
 
     ROLLED for (int start = run.begin, count; start < run.end; start += count) {
         count = scan.advance(run, start, state);
