@@ -27,9 +27,8 @@ from tests.training.samples import (
     write_ts,
 )
 
-ROOT = Path(__file__).parents[2]
 ENVIRONMENT = os.environ | {
-    "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "backends")]),
+    "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
     "OMP_NUM_THREADS": str(torch.get_num_threads()),
 }
 
