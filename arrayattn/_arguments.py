@@ -208,8 +208,10 @@ class Arguments:
             return self._add(Source(name, x, (), (self.heads,)), filled)
         self._check(name, x, "float")
         found = tuple(x.shape)
-        if tail is None and (tail := found[-1:]) in ((), (0,)):
-            raise ValueError(f"{name} has shape {found}; expected a last axis of size 1 or more")
+        if tail is None:
+            tail = found[-1:]
+            if tail in ((), (0,)):
+                raise ValueError(f"{name} has shape {found}; expected a last axis of 1 or more")
         shape = (self.heads, *tail)
         if found != shape and not (shared and found == tail):
             other = f" or {tail}" if shared and tail else " or a scalar" if shared else ""

@@ -21,7 +21,8 @@ class DecodeState:
 
     `horizon` is for RFA: keys more than this many positions back are taken to have decayed to
     nothing, and only their number is kept. That is exact once exp(−μ·gap) is below rounding, at a
-    gap near 17/μ in float32. A head with μ = 0 loses such keys altogether.
+    gap near 17/μ in float32. A head with μ = 0 loses such keys altogether. With `times`, the gap
+    is from the query's time, so they must be sorted, and a padded query's output is not exact.
     """
 
     def __init__(self, *, horizon: int | None = None) -> None:
@@ -64,7 +65,7 @@ def decode(
     for name in _NEEDS_ALL_KEYS:
         if options.get(name) is not None:
             raise ValueError(f"decode takes no {name}; use key_mask, window or alibi")
-    if "causal" not in getattr(function, "__annotations__", ()):
+    if "causal" not in (getattr(getattr(function, "_check", None), "__kwdefaults__", None) or ()):
         raise TypeError(f"decode takes one of arrayattn's attentions, not {function!r}")
     if not options.setdefault("causal", True):
         raise ValueError("decoding is causal, but causal=False was given")
