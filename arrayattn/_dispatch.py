@@ -2,6 +2,7 @@
 
 import sys
 from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -26,16 +27,12 @@ _LIBRARIES = {
 
 
 def _adapter(name: str) -> Backend:
-    # Import statements, because torch.compile cannot follow importlib.
-    if name == "torch":
+    if name == "torch":  # a statement, because torch.compile cannot follow importlib
         from arrayattn_backends.torch import BACKEND
-    elif name == "mlx":
-        from arrayattn_backends.mlx import BACKEND
-    elif name == "cupy":
-        from arrayattn_backends.cupy import BACKEND
-    else:
-        from arrayattn_backends.jax import BACKEND
-    return BACKEND
+
+        return BACKEND
+    adapter: Backend = import_module(f"arrayattn_backends.{name}").BACKEND
+    return adapter
 
 
 @cache

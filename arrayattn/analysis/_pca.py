@@ -82,7 +82,7 @@ def kernel_pca(
     rounding = 10 * xp.finfo(k.dtype).eps * norm(xp, gram, (-2, -1))[..., None]
     gram = centred(xp, centred(xp, gram, kept).mT, kept)
 
-    eigenvalues, eigenvectors = xp.linalg.eigh(gram)
+    eigenvalues, eigenvectors = backend_of(k=k).eigh(gram)
     eigenvalues = xp.flip(eigenvalues, axis=-1)
     eigenvalues = keep(xp, eigenvalues > rounding, eigenvalues)
     leading = eigenvalues[..., None, :components]

@@ -118,6 +118,9 @@ class Backend(Hashable, Protocol):
 
     def to_numpy(self, x: Array) -> Array: ...
 
+    def eigh(self, x: Array) -> tuple[Array, Array]:
+        """As in the standard, on any device."""
+
     def scope(self, like: Array) -> AbstractContextManager[Any]:
         """The settings to compute under: the device of `like`, and no automatic narrowing."""
 

@@ -47,6 +47,10 @@ class StandardBackend:
     def to_numpy(self, x: Array) -> Array:
         return np.from_dlpack(x, device="cpu")
 
+    def eigh(self, x: Array) -> tuple[Array, Array]:
+        values, vectors = self.xp.linalg.eigh(x)
+        return values, vectors
+
     def scope(self, like: Array) -> AbstractContextManager[Any]:
         return nullcontext()
 

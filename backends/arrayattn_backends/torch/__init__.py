@@ -60,6 +60,10 @@ class TorchBackend(StandardBackend):
     def to_numpy(self, x: Array) -> Array:
         return _to_numpy(x)
 
+    def eigh(self, x: Array) -> tuple[Array, Array]:
+        values, vectors = super().eigh(x.cpu() if x.is_mps else x)  # MPS has none
+        return values.to(x.device), vectors.to(x.device)
+
     def scope(self, like: Array) -> AbstractContextManager[Any]:
         device = like.device.type
         if device != "meta" and torch.is_autocast_enabled(device):
