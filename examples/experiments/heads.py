@@ -6,7 +6,6 @@ from pathlib import Path
 import torch
 
 from arrayattn import analysis, training
-from arrayattn.training._network import Inputs
 
 WINDOWS = 32
 
@@ -21,7 +20,7 @@ def main(run: Path, text: Path) -> None:
     inputs = []
     for layer in model.network.attentions:
         layer.register_forward_pre_hook(lambda _, args: inputs.append(args[0]))
-    model.network(Inputs(windows))
+    model.logits(windows)
 
     print("| Layer | Head | Half-life | σ² | η² | γ² | τ | Mean lag |")
     print("|---" * 8 + "|")
