@@ -8,6 +8,7 @@ ASV_CONFIG := --config asv_benchmarks/asv.conf.json
 LAUNCH ?= $(if $(or $(shell command -v nvidia-smi),$(filter Darwin,$(shell uname))),spawn,forkserver)
 ASV_RUN = $(BIN)/asv machine $(ASV_CONFIG) --yes >/dev/null && \
 	$(BIN)/asv run $(ASV_CONFIG) --python=same --launch-method $(LAUNCH) --show-stderr
+ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 BUILD_INPUTS := pyproject.toml setup.py .ci/constraints.txt \
 	$(wildcard backends/arrayattn_backends/cpu/src/* backends/arrayattn_backends/include/*)
 
@@ -15,15 +16,14 @@ EXTRAS_demo := train,mlx
 EXTRAS_test := test,bench
 EXTRAS_bench := train,mlx,bench
 
-.PHONY: demo test lint bench bench-quick test-gpu sanitize test-neon
+.PHONY: demo test lint bench bench-quick test-gpu test-install sanitize test-neon fuzz kill-test
 
 demo: $(VENV)/has-demo
 	$(BIN)/arrayattn demo $(ARGS)
 
 # One thread a worker: the tests are small, and spinning threads would only slow each other.
 test: $(VENV)/has-test
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 \
-		--dist worksteal $(ARGS)
+	$(ONE_THREAD) $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: $(VENV)/has-test
 	$(BIN)/ruff check .
@@ -41,8 +41,17 @@ bench-quick: $(VENV)/has-test
 test-gpu:
 	$(PYTHON) -m asv_benchmarks.gpu_report $(ARGS)
 
+test-install: $(VENV)/has-test
+	$(BIN)/python -m tests.stress.installs $(ARGS)
+
+fuzz: $(VENV)/has-test
+	$(ONE_THREAD) $(BIN)/python -m tests.stress.fuzz_training $(ARGS)
+
+kill-test: $(VENV)/has-test
+	$(ONE_THREAD) $(BIN)/python -m tests.stress.kill_training $(ARGS)
+
 # These build the kernels under build/. They keep any install, since a new one rebuilds in place.
-KERNEL_TESTS := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m tests.stress.kernels
+KERNEL_TESTS := $(ONE_THREAD) $(BIN)/python -m tests.stress.kernels
 ANY_INSTALL := $(filter-out $(wildcard $(VENV)/has-test),$(VENV)/has-test)
 
 sanitize: $(ANY_INSTALL)
