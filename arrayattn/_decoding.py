@@ -70,7 +70,7 @@ def decode(
     if not options.setdefault("causal", True):
         raise ValueError("decoding is causal, but causal=False was given")
     call = prepare(function, *args, **options)
-    return call.arguments.backend.uncompiled(_step)(call, state)
+    return call.arguments.backend.uncompiled(_step, call.arguments.lead)(call, state)
 
 
 def _step(call: Call, state: DecodeState) -> Array:

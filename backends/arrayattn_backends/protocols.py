@@ -130,8 +130,11 @@ class Backend(Hashable, Protocol):
     def traceable(self) -> "Backend":
         """This backend, less whatever its library cannot transform."""
 
-    def uncompiled(self, function: Callable[..., Array]) -> Callable[..., Array]:
-        """The function, which keeps state, made so that a compiler does not look inside it."""
+    def uncompiled(self, function: Callable[..., Array], like: Array) -> Callable[..., Array]:
+        """The function, which keeps state, hidden from any compiler that traces `like`.
+
+        It raises if the library cannot hide it.
+        """
 
     def write(self, buffer: Array, start: int, tokens: Array) -> Array:
         """Store tokens along axis 2, in place where the library can."""

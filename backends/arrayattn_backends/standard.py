@@ -60,7 +60,7 @@ class StandardBackend:
     def traceable(self) -> Backend:
         return self
 
-    def uncompiled(self, function: Callable[..., Array]) -> Callable[..., Array]:
+    def uncompiled(self, function: Callable[..., Array], like: Array) -> Callable[..., Array]:
         return function
 
     def write(self, buffer: Array, start: int, tokens: Array) -> Array:

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 
+import arrayattn as aa
 from tests.compare import assert_close
 
 mx = pytest.importorskip("mlx.core")
@@ -61,3 +62,13 @@ def test_a_compiled_step_follows_its_inputs_and_parameters(name):
     for given in map(inputs, (1, 2)):
         found, expected = (list(map(np.ravel, leaves(f(*given)))) for f in (compiled, step))
         assert_close(np.concatenate(found), np.concatenate(expected), 1e-4)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_compiled_decoding_step_is_refused(name):
+    """It would run once, and then replay that step on every token."""
+    layer, state, x = LAYERS[name](8, 2, causal=True), aa.DecodeState(), mx.ones((1, 1, 8))
+    layer(x, state=state)
+    with pytest.raises(RuntimeError, match=r"mx\.compile"):
+        mx.compile(lambda x: layer(x, state=state))(x)
+    assert state.length == 1

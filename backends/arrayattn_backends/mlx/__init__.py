@@ -1,6 +1,6 @@
 """The MLX adapter."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from importlib import metadata
 from typing import Any
@@ -64,6 +64,18 @@ class MlxBackend(StandardBackend):
     def traceable(self) -> Backend:
         # mx.depends has neither a jvp nor a vmap.
         return MlxBackend(chains_tiles=False)
+
+    def uncompiled(self, function: Callable[..., Array], like: Array) -> Callable[..., Array]:
+        try:
+            mx.async_eval(like)  # MLX's one sign of a trace, and it does not wait
+        except ValueError as error:
+            if "transformation" not in str(error):
+                raise
+            raise RuntimeError(
+                "decoding changes its state in place, and mx.compile would replay the first step: "
+                "call it outside MLX's transforms"
+            ) from None
+        return function
 
     def run(self, task: Task, arrays: Sequence[Array]) -> Array:
         given = tuple(x is not None for x in arrays)

@@ -70,7 +70,7 @@ class TorchBackend(StandardBackend):
             return torch.autocast(device, enabled=False)
         return nullcontext()
 
-    def uncompiled(self, function: Callable[..., Array]) -> Callable[..., Array]:
+    def uncompiled(self, function: Callable[..., Array], like: Array) -> Callable[..., Array]:
         return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
 
     def write(self, buffer: Array, start: int, tokens: Array) -> Array:
