@@ -3,6 +3,7 @@
 Each `train_` call takes paths or arrays, and embedded data if given neither. Without test data, a
 share of the training data is held out. `out` is a run folder to write, and `resume` continues the
 run in it. `options` are the command line's, with underscores: `attention="agf:order=3"`.
+In place of `--quiet`, there is no progress bar unless `progress=True`.
 The model that comes back has `metrics`, `evaluate` and `predict`.
 """
 

@@ -21,6 +21,7 @@ P = TypeVar("P", bound=Record)
 D = TypeVar("D", bound=Data)
 
 Metrics = dict[str, Any]
+Reader = Callable[..., list[D]]  # like `Model._read`
 
 _TOKENS_AT_ONCE = 4096  # outside training
 
@@ -49,13 +50,17 @@ class Model(ABC, Generic[S, P, D]):
     """
 
     task: ClassVar[str]
+    settings: S
+    preparation: P
+    network: Transformer
+    metrics: Metrics
     _baseline: ClassVar[tuple[str, ...]]  # what a comparison holds by default
     _settings_type: type[S]
     _preparation_type: type[P]
 
     def __init__(self, settings: S, preparation: P, impl: str = "auto") -> None:
         self.settings, self.preparation = settings, preparation
-        self.metrics: Metrics = {}
+        self.metrics = {}
         with (
             torch.random.fork_rng(devices=[]),
             needs_memory("building the model", "make it smaller"),
@@ -100,23 +105,26 @@ class Model(ABC, Generic[S, P, D]):
 
     def evaluate(self, data: Any, **options: Any) -> Metrics:
         """The task's metrics on a file or on arrays. `options` change evaluation settings."""
-        test, settings = self._take(data, options)
+        test, settings = self._take(data, options, self._read)
         with self._inference():
             self._check(test, settings)
             metrics: Metrics = _finite(self._measure(test, settings))
         return metrics
 
-    def _take(self, source: Any, options: dict[str, Any]) -> tuple[D, S]:
+    def _take(self, source: Any, options: dict[str, Any], read: Reader[D]) -> tuple[D, S]:
         if source is None:
             raise InputError("expected a path or arrays, got None")
         settings = self.settings.after_training(**options)
         with reading():
-            return self._read(source, settings, self.preparation)[-1], settings
+            return read(source, settings, self.preparation)[-1], settings
+
+    def _reader_to_predict(self, options: dict[str, Any]) -> Reader[D]:
+        return self._read
 
     def _take_to_predict(self, source: Any, options: dict[str, Any]) -> D:
         if unused := sorted(set(options) & set(self.settings.for_evaluation)):
             raise InputError(f"{', '.join(unused)}: for evaluation, not for prediction")
-        return self._take(source, options)[0]
+        return self._take(source, options, self._reader_to_predict(options))[0]
 
     @contextmanager
     def _inference(self) -> Iterator[None]:

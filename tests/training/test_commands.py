@@ -100,7 +100,11 @@ def test_reading_options_can_suit_another_file(command, no_plots):
     command(f"train series --train a.csv {columns} --out tokens {SMALL_FLAGS}")
     Path("b.csv").write_text("dna\nGA\n")
     assert len(table(command("predict tokens b.csv"))) == 1
-    assert "no class labels" in command("eval tokens b.csv", status=1)
+    # Another column must never stand in for the labels that were named.
+    Path("c.csv").write_text("dna,label\nGA,cat\n")
+    assert "species" in command("eval tokens c.csv", status=1)
+    for use in ("eval", "predict"):
+        assert "specis" in command(f"{use} tokens c.csv --label-column specis", status=1)
 
     np.savez("a.npz", x=np.arange(40).reshape(10, 1, 4), y=["a", "b"] * 5)
     command(f"train series --train a.npz --channels-first --out numbers {SMALL_FLAGS}")

@@ -260,3 +260,16 @@ def test_unusable_data_is_refused_before_training(tmp_path, task, data, test, me
 @pytest.mark.parametrize("task", TASKS)
 def test_embedded_data(task):
     assert 0 < training_step(task, **SMALL)() < 10
+
+
+def test_logits_check_their_input(finished):
+    text, images = finished("text")[1], finished("images")[1]
+    tokens, pixels = torch.tensor([[3, 255]]), torch.rand(2, *images.preparation.shape)
+    assert torch.equal(text.logits(tokens.byte()), text.logits(tokens))
+    assert torch.equal(images.logits(pixels.double()), images.logits(pixels))
+    for wrong in (tokens + 1, -tokens, tokens[0], tokens.float(), [[3]]):
+        with pytest.raises(InputError, match="tokens must"):
+            text.logits(wrong)
+    for wrong in (pixels.byte(), pixels[0], pixels[:, 1:], pixels.numpy()):
+        with pytest.raises(InputError, match="pixels"):
+            images.logits(wrong)

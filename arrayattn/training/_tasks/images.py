@@ -101,7 +101,12 @@ class ImageModel(Model[ImageSettings, ImagePreparation, Images]):
 
     def logits(self, pixels: Tensor) -> Tensor:
         """Differentiable, from floats between 0 and 1 of shape (batch, height, width, channels)."""
-        outputs: Tensor = self.network(self._patches(pixels))[0]
+        shape = self.preparation.shape
+        if not (torch.is_tensor(pixels) and pixels.is_floating_point()):
+            raise InputError("pixels must be a tensor of floats between 0 and 1")
+        if pixels.shape[1:] != shape:
+            raise InputError(f"pixels has shape {tuple(pixels.shape)}; expected (batch, *{shape})")
+        outputs: Tensor = self.network(self._patches(pixels.float()))[0]
         return outputs
 
     def _mechanisms(self) -> list[Mechanism]:

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from arrayattn.training._data import MAX_LENGTH, Array, Series
 from arrayattn.training._errors import InputError
-from arrayattn.training._model import Batch, Examples, Metrics, Model, in_groups
+from arrayattn.training._model import Batch, Examples, Metrics, Model, Reader, in_groups
 from arrayattn.training._network import Inputs, Layout
 from arrayattn.training._readers.embedded import digit_rows
 from arrayattn.training._readers.series import read_series
@@ -81,6 +81,10 @@ class SeriesModel(Model[SeriesSettings, SeriesPreparation, Series]):
             probabilities = self._probabilities(series, np.arange(len(series)))
         return prediction(probabilities, self.preparation.labels)
 
+    def _reader_to_predict(self, options: dict[str, Any]) -> Reader[Series]:
+        # New cases need not have the label column that training named.
+        return partial(self._read, needs_labels="label_column" in options)
+
     def _layout(self) -> Layout:
         known = self.preparation
         if known.words is not None:
@@ -88,12 +92,15 @@ class SeriesModel(Model[SeriesSettings, SeriesPreparation, Series]):
         return Layout(len(known.mean) * (1 + known.flags_missing), len(known.labels), known.length)
 
     @classmethod
-    def _read(cls, source: Any, settings: SeriesSettings, like: object = None) -> list[Series]:
+    def _read(
+        cls, source: Any, settings: SeriesSettings, like: object = None, needs_labels: bool = True
+    ) -> list[Series]:
         if source is None:
             return [digit_rows()]
         options = settings.model_dump(include={*settings.for_reading, *settings.for_files})
-        options["needs_labels"] = not isinstance(like, SeriesPreparation)
-        return read_cases(source, Series, partial(read_series, **options))
+        return read_cases(
+            source, Series, partial(read_series, **options, needs_labels=needs_labels)
+        )
 
     @classmethod
     def _prepare(cls, settings: SeriesSettings, train: Series) -> SeriesPreparation:

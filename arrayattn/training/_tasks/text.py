@@ -119,6 +119,13 @@ class TextModel(Model[TextSettings, TextPreparation, Corpus]):
 
     def logits(self, tokens: Tensor) -> Tensor:
         """For the token after each of `tokens`, which are integers of shape (batch, length)."""
+        if not torch.is_tensor(tokens) or tokens.ndim != 2 or tokens.is_floating_point():
+            raise InputError(
+                f"tokens must be an integer tensor (batch, length), got {tokens!r:.60}"
+            )
+        tokens, known = tokens.long(), self.network.layout.inputs
+        if ((tokens < 0) | (tokens >= known)).any():
+            raise InputError(f"tokens must lie between 0 and {known - 1}")
         outputs: Tensor = self.network(Inputs(tokens))[0]
         return outputs
 
