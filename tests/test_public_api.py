@@ -49,11 +49,11 @@ def describe_class(label, kind):
     members = {
         name
         for base in filter(is_ours, kind.__mro__)
-        for name in vars(base)
+        for name in [*vars(base), *inspect.get_annotations(base)]
         if not name.startswith("_") and name not in getattr(kind, "_fields", ())
     }
     for name in sorted(members):
-        member = getattr(kind, name)
+        member = getattr(kind, name, None)
         yield f"{label}.{name}{signature(member) if inspect.isroutine(member) else ''}"
 
 
@@ -77,6 +77,15 @@ def describe_weights():
         yield f"weights of {name}: " + " ".join(f"{k}{list(x.shape)}" for k, x in weights.items())
 
 
+def describe_training_options():
+    from arrayattn.training._settings import Runtime
+    from arrayattn.training._tasks import TASKS
+
+    for task, model in TASKS.items():
+        for name in sorted([*model._settings_type.model_fields, *Runtime.model_fields]):
+            yield f"option of train_{task}: {name}"
+
+
 def describe_command(*words):
     with contextlib.redirect_stdout(io.StringIO()) as shown, contextlib.suppress(SystemExit):
         main([*words, "--help"])
@@ -92,7 +101,7 @@ def describe_command(*words):
 
 def promises():
     described = [line for module in public_modules() for line in describe_module(module)]
-    return [*described, *describe_weights(), *describe_command()]
+    return [*described, *describe_weights(), *describe_training_options(), *describe_command()]
 
 
 def test_the_public_api_is_the_pinned_one():

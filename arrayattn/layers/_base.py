@@ -65,8 +65,11 @@ class Layer:
         causal: bool = False,
         bias: bool = True,
         impl: str = "auto",
+        **unknown: object,
     ) -> None:
         """`projections` has a letter for each projection of the tokens: "qkv", say."""
+        if unknown:
+            raise TypeError(f"{type(self).__name__} has no option {', '.join(unknown)}")
         super().__init__()
         self.width, self.heads = count("width", width), count("heads", heads)
         if head_width is None and width % heads:

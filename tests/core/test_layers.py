@@ -258,7 +258,7 @@ def test_a_layer_cast_to_sixteen_bits_keeps_its_phase(framework, name):
         ("softmax", "kv_heads", {"kv_heads": 3}),
         ("softmax", "impl", {"impl": "fast"}),
         ("softmax", "window", {"window": (-1, 0)}),
-        ("linear", "window", {"window": (1, 0)}),
+        ("linear", "LinearAttention has no option window", {"window": (1, 0)}),
         ("rope", "even", {"head_width": 3}),
         ("rope", "time_scale", {"time_scale": 0.0}),
         ("rpc", "iterations", {"iterations": 0}),
