@@ -110,6 +110,16 @@ def test_no_label_comes_from_an_output_that_is_not_finite(finished):
         finished("series")[1].predict(([cases[0], 1e90 * cases[1]], None, times))
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_perplexity_that_overflows_is_null(finished):
+    model = load(finished("text")[0])
+    with torch.no_grad():
+        model.network.norm.weight *= 1e6
+    metrics = model.evaluate(TEXT)
+    assert set(metrics["test_perplexity"].values()) == {None}
+    assert None not in metrics["test_bits_per_byte"].values()
+
+
 def test_series_are_learned():
     model = train("series", **LEARN)
     cases, labels, times = ramps(31)

@@ -211,9 +211,10 @@ class TextModel(Model[TextSettings, TextPreparation, Corpus]):
             size = int(self._vocabulary.sizes[targets].sum())
             nats = {str(length): self._nats(blocks, length) for length in settings.lengths}
             metrics[f"{name}_bits_per_byte"] = {n: x / math.log(2) / size for n, x in nats.items()}
-            metrics[f"{name}_perplexity"] = {
-                n: float(np.exp(x / targets.size)) for n, x in nats.items()
-            }
+            with np.errstate(over="ignore"):  # an infinite result is reported as null
+                metrics[f"{name}_perplexity"] = {
+                    n: float(np.exp(x / targets.size)) for n, x in nats.items()
+                }
         return metrics | {"scored_tokens": targets.size, "scored_bytes": size}
 
     def _nats(self, blocks: Array, length: int) -> float:
