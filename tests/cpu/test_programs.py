@@ -5,8 +5,10 @@ import pytest
 
 import arrayattn as aa
 from arrayattn_backends.cpu import pairwise, program
+from arrayattn_backends.cpu.extension import INSTRUCTION_SETS
 from tests.batches.built_in import random_built_in
 from tests.calls import random_call as built_in_call
+from tests.compare import TOLERANCE, assert_close
 from tests.cpu import generate
 from tests.cpu.oracle import SEEDS, check
 from tests.rules.random_rules import random_call
@@ -85,3 +87,22 @@ def test_a_changed_program_is_refused_or_runs_within_bounds(fused, monkeypatch, 
                 refusals += "the CPU kernel's `" in str(error)
     assert 0 < refusals < 40
     np.testing.assert_equal(call.run(backend), clean)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
+def test_one_hidden_pair_spoils_no_gradient_wherever_it_lies(fused, instruction_set, dtype):
+    """Each head hides another key from one query, so every row of every bundle has its turn."""
+    keys, queries, rng = 48 + 31, 64, np.random.default_rng(0)
+    q, k, v = (rng.standard_normal((keys, n, 2)).astype(dtype) for n in (queries, keys, keys))
+    x, each = np.ones((keys, queries, keys), dtype), np.arange(keys)
+    x[each, each % queries, each] = np.nan
+    rule = aa.score_rule(x="pair", a="head")(lambda xp, pair, x, a: a * x * pair.score)
+
+    def gradients(impl):
+        out, pull = aa.vjp(rule, q, k, v, x, np.ones(keys, dtype), mask=x == 1, impl=impl)
+        return pull(np.ones_like(out))
+
+    results = gradients(fused(instruction_set).impl), gradients("portable")
+    for found, exact in zip(*results, strict=True):
+        assert_close(found, exact, TOLERANCE[dtype.__name__])

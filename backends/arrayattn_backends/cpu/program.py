@@ -4,14 +4,14 @@ A program says what the formula's stages need of the engine, and for a formula t
 into the extension it holds their instructions too. src/program.h has the same lists of names.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from arrayattn_backends.cpu.generated import COMPILED
-from arrayattn_backends.cpu.schedule import Place, Step, scheduled
+from arrayattn_backends.cpu.schedule import COSTLY, Place, Step, runs, scheduled
 from arrayattn_backends.formulas import graph
 from arrayattn_backends.formulas.graph import HOISTED_SCOPES, Formula, Node
 from arrayattn_backends.formulas.plan import FLOW, MEAN, SHARE, Plan, plan
@@ -23,15 +23,13 @@ MOST_OPERANDS = 64
 SCOPES = (*HOISTED_SCOPES, "pair")
 TYPES = ("float", "int", "bool")
 STAGES = (*HOISTED_SCOPES, "logit", "weight", "pull")
-SIZED_BANKS = (*HOISTED_SCOPES, "constants", "temporaries")
+SIZED_BANKS = (*HOISTED_SCOPES, "constants", "passing", "temporaries")
 BANKS = (*SIZED_BANKS, "given", "gradients", "sums", "dots", "shares", "flows", "means")
 _ON_FLOATS = (
-    *("copy", "accumulate", "negative", "abs", "floor", "sqrt", "exp", "expm1", "log", "log1p"),
-    *("sin", "cos", "tanh", "nonnegative", "logical_not", "add", "subtract", "multiply", "divide"),
-    *("remainder", "pow", "logaddexp", "maximum", "minimum", *graph.COMPARISONS),
-    *("logical_and", "logical_or", "multiply_add", "where", "product_where", "accumulate_where"),
-    *("product_plus", "product_minus", "minus_product", "product_times", "sum_times"),
-    "difference_times",
+    *("store", "accumulate", "keep_live", "negative", "abs", "sqrt", "nonnegative", "logical_not"),
+    *("load", "add", "subtract", "subtract_from", "multiply", "divide", "divide_into", "maximum"),
+    *("minimum", *graph.COMPARISONS, "logical_and", "logical_or", "keep_where", "keep_unless"),
+    *("where", "unless", "multiply_add", *COSTLY),
 )
 _ON_INTS = (
     *("to_float", *graph.COMPARISONS, "copy", "negative", "abs", "bitwise_invert", "add"),
@@ -110,20 +108,24 @@ class _Code:
         self.stages: dict[str, list[list[int]]] = {stage: [] for stage in STAGES}
 
     def write(self, steps: list[Step]) -> None:
-        last_use = {x: step for step in steps for x in step.args if x.scope == step.scope}
-        free: dict[str, list[Place]] = {"float": [], "int": []}
-        for step in steps:
+        last_use = {x: n for n, step in enumerate(steps) for x in step.reads}
+        run = runs(steps)
+        free: dict[tuple[str, str], list[Place]] = defaultdict(list)
+        for number, step in enumerate(steps):
             sources = [self._place(x, step.scope) for x in step.args]
             for x, place in dict(zip(step.args, sources, strict=True)).items():
-                if place[0] == "temporaries" and last_use[x] is step:
-                    free[_store(x)].append(place)
+                if place[0] in ("passing", "temporaries") and last_use[x] == number:
+                    free[place[0], _store(x)].append(place)
             to = step.to
             if isinstance(to, Node):
-                spare = free[_store(to)]
-                self.places[to] = spare.pop() if spare else self._new("temporaries", to)
+                bank = "passing" if run[number] == run[last_use[to]] else "temporaries"
+                spare = free[bank, _store(to)]
+                self.places[to] = spare.pop() if spare else self._new(bank, to)
                 to = self.places[to]
-            places = [n for bank, slot in (to, *sources) for n in (BANKS.index(bank), slot)]
-            self.stages[step.stage].append([OPS.index((step.op, _store(step.args[-1]))), *places])
+            named = sources if to is None else [to, *sources]
+            places = [n for bank, slot in named for n in (BANKS.index(bank), slot)]
+            store = _store(step.args[-1]) if step.args else "float"
+            self.stages[step.stage].append([OPS.index((step.op, store)), *places])
 
     def words(self) -> list[int]:
         words = [self.sizes[bank, store] for bank in SIZED_BANKS for store in ("float", "int")]

@@ -1,25 +1,52 @@
-"""The order of a plan's operations for the interpreter, in as few passes over a tile as it can."""
+"""A plan's operations as the interpreter's steps, with as few trips to memory as it can.
+
+Cheap operations on floats change one *held* value, which stays in registers: they name only their
+other arguments, and "load" and "store" move it. The rest read and write whole slots.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
-from arrayattn_backends.formulas.graph import HOISTED_SCOPES, ONE, ZERO, Node, in_order
-from arrayattn_backends.formulas.plan import Plan
+from arrayattn_backends.formulas.graph import HOISTED_SCOPES, ZERO, Node, in_order
+from arrayattn_backends.formulas.plan import SHARE, Plan
 from arrayattn_backends.formulas.source import slots
 
 Place = tuple[str, int]  # a bank, and a slot in it
+
+COSTLY = (
+    *("floor", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh"),
+    *("remainder", "pow", "logaddexp"),
+)
+_SYMMETRIC = ("add", "multiply", "multiply_add", "equal", "not_equal", "logical_and", "logical_or")
+# An operation's name for each argument that may be the held one. The rest hold their first.
+_FORMS = {
+    **{op: {0: op, 1: op} for op in _SYMMETRIC},
+    "subtract": {0: "subtract", 1: "subtract_from"},
+    "divide": {0: "divide", 1: "divide_into"},
+    "where": {1: "where", 2: "unless"},
+}
 
 
 class Step(NamedTuple):
     stage: str
     op: str
-    to: Node | Place  # a node goes to a temporary
+    to: Node | Place | None  # a node goes to a temporary
     args: tuple[Node, ...]
 
     @property
     def scope(self) -> str:
         return self.stage if self.stage in HOISTED_SCOPES else "pair"
+
+    @property
+    def reads(self) -> list[Node]:
+        """Later stages find a term in its own bank, and not in its temporary."""
+        return [x for x in self.args if x.scope == self.scope]
+
+    @property
+    def is_cheap(self) -> bool:
+        return self.op not in COSTLY and not (self.args and self.args[-1].type == "int")
 
 
 def _results(
@@ -43,58 +70,71 @@ def scheduled(used: Plan, terms: dict[str, list[Node]], backward: bool) -> list[
     for stage, result, place in _results(used, terms, backward):
         for node in in_order([result], done):
             if node.args and node not in done:
-                steps.append(Step(stage, node.op, node, node.args))
+                steps.append(Step(stage, node.op, node, _arguments(node)))
                 done.add(node)
         steps.append(Step(stage, "accumulate" if place[0] == "sums" else "copy", place, (result,)))
-
-    # Later stages find a term in its own bank, so they do not count as uses of its temporary.
-    uses = Counter(x for step in steps for x in step.args if x.scope == step.scope)
-    merged: dict[Node | int, Step] = {}  # by the node that it makes, if it makes one
-    for number, step in enumerate(steps):
-        while pairs := [
-            (x, both)
-            for x in step.args
-            if uses[x] == 1 and x in merged and (both := _as_one(merged[x], step))
-        ]:
-            made, step = pairs[0]
-            del merged[made]
-        merged[step.to if isinstance(step.to, Node) else number] = step
-    return list(merged.values())
+    return _needed(_in_registers(_needed(steps)))
 
 
-# By the two operations, and the argument of the second that the first gives. Each rounds twice, as
-# they would apart: both passes must get the same bits for a logit.
-_TWO_IN_ONE = {
-    ("multiply", "add", 0): "product_plus",
-    ("multiply", "add", 1): "product_plus",
-    ("multiply", "subtract", 0): "product_minus",
-    ("multiply", "subtract", 1): "minus_product",
-    ("multiply", "multiply", 0): "product_times",
-    ("multiply", "multiply", 1): "product_times",
-    ("add", "multiply", 0): "sum_times",
-    ("add", "multiply", 1): "sum_times",
-    ("subtract", "multiply", 0): "difference_times",
-    ("subtract", "multiply", 1): "difference_times",
-}
+def runs(steps: list[Step]) -> list[int]:
+    """A number for each step, which the cheap ones that follow each other in a stage share."""
+    breaks = (not (a.is_cheap and b.is_cheap and a.stage == b.stage) for a, b in pairwise(steps))
+    return list(accumulate(breaks, initial=0))
 
 
-def _as_one(first: Step, second: Step) -> Step | None:
-    """One step for two, where nothing else reads the first one's result."""
-    if first.stage != second.stage:
-        return None
-    if second.op == "copy":
-        return first._replace(to=second.to)
-    if first.args[-1].type != "float" or second.args[-1].type != "float":
-        return None
-    place = second.args.index(first.to)
-    if op := _TWO_IN_ONE.get((first.op, second.op, place)):
-        return second._replace(op=op, args=(*first.args, second.args[1 - place]))
-    if (first.op, second.op) == ("not_equal", "where") and first.args[1] is ZERO:
-        return second._replace(args=(first.args[0], *second.args[1:]))  # all but zero is true
-    if (first.op, second.op) == ("multiply", "where") and second.args[1:] == (first.to, ZERO):
-        return second._replace(op="product_where", args=(second.args[0], *first.args))
-    if (first.op, second.op) == ("product_where", "accumulate"):
-        return second._replace(op="accumulate_where", args=first.args)
-    if (first.op, second.op) == ("where", "accumulate") and first.args[2] is ZERO:
-        return second._replace(op="accumulate_where", args=(*first.args[:2], ONE))
-    return None
+def _arguments(node: Node) -> tuple[Node, ...]:
+    """A `where` takes all but zero for true, and can swap its branches, so it needs no test."""
+    if node.op != "where":
+        return node.args
+    test, yes, no = node.args
+    if test.scope == node.scope and test.op == "logical_not":
+        test, yes, no = test.args[0], no, yes
+    if test.scope == node.scope and test.op == "not_equal" and test.args[1] is ZERO:
+        test = test.args[0]
+    return test, yes, no
+
+
+def _needed(steps: list[Step]) -> list[Step]:
+    """Without those whose temporary nothing reads."""
+    read: set[Node] = set()
+    kept = []
+    for step in reversed(steps):
+        if not isinstance(step.to, Node) or step.to in read:
+            kept.append(step)
+            read.update(step.reads)
+    return kept[::-1]
+
+
+def _in_registers(steps: list[Step]) -> list[Step]:
+    uses = Counter(x for step in steps for x in step.reads)
+    found: list[Step] = []
+    for _, stage in groupby(steps, lambda step: step.stage):
+        held = in_a_slot = None  # the last step's result is one or the other
+        for step in stage:
+            source = step.args[0]
+            if step.op == "copy" and source is in_a_slot and uses[source] == 1:
+                found[-1] = found[-1]._replace(to=step.to)
+            elif step.is_cheap:
+                found += _on_held(step, held)
+                held, in_a_slot = step.to if isinstance(step.to, Node) else source, None
+            else:
+                found.append(step)
+                held, in_a_slot = None, step.to
+    return found
+
+
+def _on_held(step: Step, held: Node | None) -> Iterator[Step]:
+    """With a "store" of its result, which may turn out not to be needed."""
+    stage, op, to, args = step
+    forms = _FORMS.get(op, {0: op})
+    place = min(forms, key=lambda n: (args[n] is not held, args[n] is ZERO))
+    if args[place] is not held:
+        yield Step(stage, "load", None, (args[place],))
+    form, others = forms[place], args[:place] + args[place + 1 :]
+    if op == "where" and others[1] is ZERO:
+        form, others = f"keep_{form}", others[:1]
+    if (stage, form, others) == ("pull", "keep_where", (SHARE,)):
+        form, others = "keep_live", ()  # which looks at the shares once for all the gradients
+    if isinstance(to, Node):
+        yield Step(stage, form, None, others)
+    yield Step(stage, "accumulate" if op == "accumulate" else "store", to, ())

@@ -154,10 +154,10 @@ template <class F, class T>
 constexpr CompiledFormula<T> compiled(Index fingerprint, int operands) {
     const Sizes forward{
         {F::kForwardHeadFloats, F::kForwardQueryFloats, F::kForwardKeyFloats, F::kForwardLagFloats,
-         0, F::kKept},
+         0, 0, F::kKept},
         {F::kForwardHeadInts, F::kForwardQueryInts, F::kForwardKeyInts, F::kForwardLagInts}};
     const Sizes backward{
-        {F::kHeadFloats, F::kQueryFloats, F::kKeyFloats, F::kLagFloats, 0, F::kKept},
+        {F::kHeadFloats, F::kQueryFloats, F::kKeyFloats, F::kLagFloats, 0, 0, F::kKept},
         {F::kHeadInts, F::kQueryInts, F::kKeyInts, F::kLagInts}};
     return {fingerprint, operands, F::kGradients, forward, backward, run<F, T>};
 }

@@ -21,6 +21,8 @@ template <class Lanes>
 ARRAYATTN_INLINE bool any_lane(Lanes x) {
 #if defined(__AVX512F__)
     return _mm512_test_epi32_mask((__m512i)x, (__m512i)x);
+#elif defined(__AVX2__)
+    return !_mm256_testz_si256((__m256i)x, (__m256i)x);
 #else
     auto bits = x[0];
     for (unsigned l = 1; l < sizeof x / sizeof bits; ++l) bits |= x[l];

@@ -1,8 +1,8 @@
-// Runs any formula's program, one operation over all the rows at a time.
+// Runs any formula's program: cheap operations in bundles, and the others on all the rows at once.
 #include "program.h"
 
 #ifdef ARRAYATTN_SET_EXISTS
-#include "operations.h"
+#include "bundles.h"
 
 namespace arrayattn {
 namespace {
@@ -20,11 +20,11 @@ public:
     ARRAYATTN_INLINE X read() {
         const auto* const row = advance();
         if constexpr (kIsInt) return X::from(row);
-        if constexpr (kIsTruth) return op::not_equal(load(row), Vec<T>(0));
+        if constexpr (kIsTruth) return truth(load(row));
         if constexpr (!kIsInt && !kIsTruth) return load(row);
     }
     ARRAYATTN_INLINE void write(X x) {
-        if constexpr (kIsTruth) store(advance(), op::where(x, Vec<T>(1), Vec<T>(0)));
+        if constexpr (kIsTruth) store(advance(), as_number(x));
         if constexpr (!kIsTruth) store(advance(), x);
     }
 
@@ -50,21 +50,6 @@ ARRAYATTN_LOOP void apply(const Frame<T>& frame, const Instruction& x, Index row
              Cursor<T, X>(frame, x.from[N])...);
 }
 
-// Adds the sum of `rows` calls of next() to one row.
-template <class T, class Next>
-ARRAYATTN_LOOP void accumulate(Cursor<T, Vec<T>> to, Index rows, Next next) {
-    Cursor<T, Vec<T>> old = to;
-    Vec<T> even(0), odd(0);
-    for (; rows > 1; rows -= 2) even = even + next(), odd = odd + next();
-    if (rows) even = even + next();
-    to.write(old.read() + (even + odd));
-}
-
-template <class T>
-ARRAYATTN_INLINE Vec<T> product_where(Truth<T> condition, Vec<T> a, Vec<T> b) {
-    return op::where(condition, a * b, Vec<T>(0));
-}
-
 template <class T>
 void execute(const Frame<T>& frame, const Instruction& x, Index rows) {
     using F = Vec<T>;
@@ -76,16 +61,8 @@ void execute(const Frame<T>& frame, const Instruction& x, Index rows) {
         return apply<__VA_ARGS__>(                           \
             frame, x, rows, [](auto... a) { return value; }, \
             std::index_sequence_for<__VA_ARGS__>());
-#define ARRAYATTN_TWO_IN_ONE(code, value) \
-    case code:                            \
-        return apply<F, F, F>(            \
-            frame, x, rows, [](F a, F b, F c) { return value; }, std::make_index_sequence<3>());
     switch (x.op) {
-        ARRAYATTN_CASE(kCopy, (a, ...), F)
-        ARRAYATTN_CASE(kNegative, (-a, ...), F)
-        ARRAYATTN_CASE(kAbs, op::abs(a...), F)
         ARRAYATTN_CASE(kFloor, op::floor(a...), F)
-        ARRAYATTN_CASE(kSqrt, op::sqrt(a...), F)
         ARRAYATTN_CASE(kExp, op::exp(a...), F)
         ARRAYATTN_CASE(kExpm1, op::expm1(a...), F)
         ARRAYATTN_CASE(kLog, op::log(a...), F)
@@ -93,32 +70,9 @@ void execute(const Frame<T>& frame, const Instruction& x, Index rows) {
         ARRAYATTN_CASE(kSin, op::sin(a...), F)
         ARRAYATTN_CASE(kCos, op::cos(a...), F)
         ARRAYATTN_CASE(kTanh, op::tanh(a...), F)
-        ARRAYATTN_CASE(kNonnegative, op::nonnegative(a...), F)
-        ARRAYATTN_CASE(kLogicalNot, op::logical_not(a...), B)
-        ARRAYATTN_CASE(kAdd, (a + ...), F, F)
-        ARRAYATTN_CASE(kSubtract, (a - ...), F, F)
-        ARRAYATTN_CASE(kMultiply, (a * ...), F, F)
-        ARRAYATTN_CASE(kDivide, (a / ...), F, F)
         ARRAYATTN_CASE(kRemainder, op::remainder(a...), F, F)
         ARRAYATTN_CASE(kPow, op::pow(a...), F, F)
         ARRAYATTN_CASE(kLogaddexp, op::logaddexp(a...), F, F)
-        ARRAYATTN_CASE(kMaximum, op::maximum(a...), F, F)
-        ARRAYATTN_CASE(kMinimum, op::minimum(a...), F, F)
-        ARRAYATTN_CASE(kLess, op::less(a...), F, F)
-        ARRAYATTN_CASE(kLessEqual, op::less_equal(a...), F, F)
-        ARRAYATTN_CASE(kEqual, op::equal(a...), F, F)
-        ARRAYATTN_CASE(kNotEqual, op::not_equal(a...), F, F)
-        ARRAYATTN_CASE(kLogicalAnd, op::logical_and(a...), B, B)
-        ARRAYATTN_CASE(kLogicalOr, op::logical_or(a...), B, B)
-        ARRAYATTN_CASE(kMultiplyAdd, op::multiply_add(a...), F, F, F)
-        ARRAYATTN_CASE(kWhere, op::where(a...), B, F, F)
-        ARRAYATTN_CASE(kProductWhere, product_where(a...), B, F, F)
-        ARRAYATTN_TWO_IN_ONE(kProductPlus, op::multiply(a, b) + c)
-        ARRAYATTN_TWO_IN_ONE(kProductMinus, op::multiply(a, b) - c)
-        ARRAYATTN_TWO_IN_ONE(kMinusProduct, c - op::multiply(a, b))
-        ARRAYATTN_TWO_IN_ONE(kProductTimes, a * b * c)
-        ARRAYATTN_TWO_IN_ONE(kSumTimes, (a + b) * c)
-        ARRAYATTN_TWO_IN_ONE(kDifferenceTimes, (a - b) * c)
         ARRAYATTN_CASE(kToFloat, op::to_float(a...), I)
         ARRAYATTN_CASE(kIntLess, op::less(a...), I, I)
         ARRAYATTN_CASE(kIntLessEqual, op::less_equal(a...), I, I)
@@ -138,18 +92,7 @@ void execute(const Frame<T>& frame, const Instruction& x, Index rows) {
         ARRAYATTN_CASE(kIntAnd, op::bitwise_and(a...), I, I)
         ARRAYATTN_CASE(kIntOr, op::bitwise_or(a...), I, I)
         ARRAYATTN_CASE(kIntWhere, op::where(a...), B, I, I)
-        case kAccumulate:
-            return accumulate<T>(
-                {frame, x.to}, rows,
-                [a = Cursor<T, F>(frame, x.from[0])]() mutable { return a.read(); });
-        case kAccumulateWhere:
-            return accumulate<T>(
-                {frame, x.to}, rows,
-                [c = Cursor<T, B>(frame, x.from[0]), a = Cursor<T, F>(frame, x.from[1]),
-                 b = Cursor<T, F>(frame, x.from[2])]() mutable {
-                    return product_where(c.read(), a.read(), b.read());
-                });
-        case kOps:
+        default:
             return;
     }
 }
@@ -158,8 +101,14 @@ void execute(const Frame<T>& frame, const Instruction& x, Index rows) {
 
 template <InstructionSet, class T>
 void interpret(const Frame<T>& frame, Stage stage, Index rows) {
-    const Instruction* const* const stages = frame.program->stages;
-    for (const Instruction* x = stages[stage]; x < stages[stage + 1]; ++x) execute(frame, *x, rows);
+    if (rows == 0) return;
+    for (const Instruction* x = frame.program->stages[stage]; x->op != kEndOfStage;) {
+        if (x->op < kFloor) {
+            x = run_in_bundles(frame, x, rows);
+        } else {
+            execute(frame, *x++, rows);
+        }
+    }
 }
 
 template void interpret<InstructionSet(ARRAYATTN_SET)>(const Frame<float>&, Stage, Index);

@@ -20,6 +20,7 @@ constexpr int kMostOperands = 64, kMostGradients = kMostOperands + 3;
 // Where values are kept. The first four hold the terms of a Scope.
 enum BankName {
     kConstants = kLag + 1,
+    kPassing,  // temporaries within a run of cheap operations, which need only a bundle of rows
     kTemporaries,
     kGiven,      // slot 0 is the width, a squared norm, the offset or the time lag; then operands
     kGradients,  // one for each pair
@@ -31,21 +32,22 @@ enum BankName {
     kBanks
 };
 
-// In the order of program.py's list: first those that give floats, and then integers.
+// In the order of program.py's list. Those before kFloor are cheap: they work on a value held in
+// registers, and only the first two write. The others work on whole slots: floats, then integers.
 // clang-format off
 enum Op {
-    kCopy, kAccumulate, kNegative, kAbs, kFloor, kSqrt, kExp, kExpm1, kLog, kLog1p, kSin, kCos,
-    kTanh, kNonnegative, kLogicalNot,
-    kAdd, kSubtract, kMultiply, kDivide, kRemainder, kPow, kLogaddexp, kMaximum, kMinimum,
-    kLess, kLessEqual, kEqual, kNotEqual, kLogicalAnd, kLogicalOr,
-    kMultiplyAdd, kWhere, kProductWhere, kAccumulateWhere,
-    kProductPlus, kProductMinus, kMinusProduct, kProductTimes, kSumTimes, kDifferenceTimes,
+    kStore, kAccumulate, kKeepLive, kNegative, kAbs, kSqrt, kNonnegative, kLogicalNot,
+    kLoad, kAdd, kSubtract, kSubtractFrom, kMultiply, kDivide, kDivideInto, kMaximum, kMinimum,
+    kLess, kLessEqual, kEqual, kNotEqual, kLogicalAnd, kLogicalOr, kKeepWhere, kKeepUnless,
+    kWhere, kUnless, kMultiplyAdd,
+    kFloor, kExp, kExpm1, kLog, kLog1p, kSin, kCos, kTanh,
+    kRemainder, kPow, kLogaddexp,
     kToFloat, kIntLess, kIntLessEqual, kIntEqual, kIntNotEqual,
     kIntCopy, kIntNegative, kIntAbs, kIntInvert,
     kIntAdd, kIntSubtract, kIntMultiply, kIntFloorDivide, kIntRemainder, kIntMaximum, kIntMinimum,
     kIntAnd, kIntOr,
     kIntWhere,
-    kOps
+    kEndOfStage
 };
 // clang-format on
 
@@ -53,9 +55,14 @@ struct Place {
     int bank, slot;
 };
 
+// How `Rule` usually lays out a bank's rows.
+enum Layout { kOneBundle, kPacked, kOneRow, kSliding, kInTile, kAny, kLayouts };
+constexpr int kEndOfRun = int(kFloor) * kLayouts;
+
 struct Instruction {
     Op op;
     Place to, from[3];
+    int label;  // op * kLayouts + layout if it is cheap, or else kEndOfRun
 };
 
 struct Operand {
@@ -84,7 +91,7 @@ struct Program {
     Sizes sizes;
     const double* float_constants;
     const Index* int_constants;
-    const Instruction* stages[kStages + 1];  // each ends where the next begins
+    const Instruction* stages[kStages];  // each ends with kEndOfStage
 };
 
 // Row r of a slot starts at slot * stride + r * step.

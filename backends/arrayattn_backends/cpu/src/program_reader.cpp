@@ -26,9 +26,18 @@ unsigned writable(int stage) {
     return banks(kTemporaries, kDots, kFlows, kGradients, kSums);
 }
 
+Layout layout_of(int bank, int stage) {
+    if (stage < kLogit && bank == stage) return kAny;  // the table that the stage fills
+    if (bank == kPassing) return kOneBundle;
+    if (bank == kLag) return kSliding;
+    if (banks(kHead, kQuery, kConstants, kSums, kMeans) >> bank & 1) return kOneRow;
+    return banks(kDots, kFlows) >> bank & 1 ? kInTile : kPacked;
+}
+
 int arity(Op op) {
-    if ((op >= kMultiplyAdd && op < kToFloat) || op == kIntWhere) return 3;
-    return op < kAdd || op == kToFloat || (op >= kIntCopy && op < kIntAdd) ? 1 : 2;
+    if (op < kFloor) return op < kLoad ? 0 : op < kWhere ? 1 : 2;
+    if (op == kIntWhere) return 3;
+    return op < kRemainder || op == kToFloat || (op >= kIntCopy && op < kIntAdd) ? 1 : 2;
 }
 
 Type argument_type(Op op, int argument) {
@@ -98,20 +107,29 @@ void ProgramReader::read_gradients() {
 }
 
 void ProgramReader::read_instructions() {
-    Index ends[kStages + 1] = {};
-    instructions_.reserve((length_ - position_) / 5 % kMostInstructions);
+    Index starts[kStages];
+    instructions_.reserve((length_ - position_) / 2 % kMostInstructions);
     for (int stage = 0; stage < kStages; ++stage) {
+        starts[stage] = instructions_.size();
         for (int left = next(0, kMostInstructions); left > 0; --left) {
-            Instruction x{Op(next(0, kOps - 1)), {}, {}};
-            x.to = read_place(x.op < kIntCopy ? kFloat : kInt, writable(stage));
-            for (int i = 0; i < arity(x.op); ++i) {
-                x.from[i] = read_place(argument_type(x.op, i), readable(stage));
-            }
-            instructions_.push_back(x);
+            instructions_.push_back(read_instruction(stage));
         }
-        ends[stage + 1] = instructions_.size();
+        instructions_.push_back({kEndOfStage, {}, {}, kEndOfRun});
     }
-    for (int i = 0; i <= kStages; ++i) program.stages[i] = instructions_.data() + ends[i];
+    for (int i = 0; i < kStages; ++i) program.stages[i] = instructions_.data() + starts[i];
+}
+
+Instruction ProgramReader::read_instruction(int stage) {
+    Instruction x{Op(next(0, kEndOfStage - 1)), {}, {}, kEndOfRun};
+    const bool is_cheap = x.op < kFloor, writes = x.op <= kAccumulate || !is_cheap;
+    const unsigned passing = is_cheap ? banks(kPassing) : 0;
+    if (writes) x.to = read_place(x.op < kIntCopy ? kFloat : kInt, writable(stage) | passing);
+    for (int i = 0; i < arity(x.op); ++i) {
+        x.from[i] = read_place(argument_type(x.op, i), readable(stage) | passing);
+    }
+    const Layout layout = layout_of((writes ? x.to : x.from[0]).bank, stage);
+    if (is_cheap) x.label = int(x.op) * kLayouts + layout;
+    return x;
 }
 
 Place ProgramReader::read_place(Type type, unsigned allowed_banks) {

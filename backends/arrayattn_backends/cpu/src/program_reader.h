@@ -21,6 +21,7 @@ private:
     void require(bool condition, const char* complaint) const;
     void read_gradients();
     void read_instructions();
+    Instruction read_instruction(int stage);
     Place read_place(Type, unsigned allowed_banks);
     void match_compiled(bool backward) const;
 

@@ -14,6 +14,8 @@ constexpr Index kBlock = 256 / sizeof(T);
 // The numbers in a full slot.
 template <class T>
 constexpr Index kSlot = kMostRows * kLanes<T>;
+// The rows that the interpreter holds in registers, with a quarter of those left to work in.
+constexpr int kLongBundle = kRegisters * 3 / 4;
 
 template <class T>
 ARRAYATTN_INLINE Bank<T> shifted(Bank<T> x, Index by, Index step) {
@@ -45,6 +47,7 @@ public:
                       {kKey, sizes.floats[kKey], sizes.ints[kKey], kSlot<T>, kLanes<T>},
                       {kLag, sizes.floats[kLag], sizes.ints[kLag], kSlot<T>, kLanes<T>},
                       {kConstants, sizes.floats[kConstants], sizes.ints[kConstants], kLanes<T>, 0},
+                      {kPassing, sizes.floats[kPassing], 0, kLongBundle * kLanes<T>, kLanes<T>},
                       {kTemporaries, sizes.floats[kTemporaries], sizes.ints[kTemporaries], kSlot<T>,
                        kLanes<T>},
                       {kGiven, given, given, kSlot<T>, kLanes<T>},
