@@ -5,7 +5,7 @@ Only shapes and dtypes are read, so a check never waits for a device.
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -17,16 +17,10 @@ from arrayattn._routing.dispatch import NUMPY, backend_of, type_name
 from arrayattn_backends.problems import Array
 
 Shape = tuple[int, ...]
-
-
-class Source(NamedTuple):
-    """Where an engine's array came from: reshaped to `lifted`, broadcast to `spread`, reshaped."""
-
-    label: str  # as the caller knows it
-    value: Any
-    lifted: Shape
-    spread: Shape
-    has_gradient: bool
+# Where an engine's array came from: its label as the caller knows it, the caller's value, the shape
+# that this was lifted to, the one that it was then broadcast to, and whether it has a gradient.
+# Named fields would add a tenth to a small call's time.
+Source = tuple[str, Any, Shape, Shape, bool]
 
 
 def _fits(shape: Sequence[int], target: Sequence[int]) -> bool:
@@ -104,7 +98,8 @@ class Arguments:
 
     def add(self, name: str, x: Array, source: Source) -> None:
         self.arrays[name], self.sources[name] = x, source
-        if source.has_gradient and (source.value is x or self.backend.owns(source.value)):
+        _, value, _, _, has_gradient = source
+        if has_gradient and (value is x or self.backend.owns(value)):
             self.variables.append(name)
 
     def add_batched(
@@ -113,14 +108,15 @@ class Arguments:
         """Add x as (B, *tail), or as (1, *tail) if it is `shareable` and the same for all."""
         xp, shape, batch = self.xp, tuple(x.shape), self.batch
         if len(batch) == 1 and shape == batch + tail:  # the usual case, in a small call's hot path
-            return self.add(name, x, Source(name, x, shape, shape, has_gradient))
+            return self.add(name, x, (name, x, shape, shape, has_gradient))
         own_batch = shape[: max(len(shape) - len(tail), 0)]
         if shareable and math.prod(own_batch) == 1:
             batch = own_batch
         own_tail = ((1,) * len(tail) + shape)[len(shape) :]
-        source = Source(name, x, own_batch + own_tail, batch + tail, has_gradient)
-        if source.lifted != source.spread:
-            x = xp.broadcast_to(xp.reshape(x, source.lifted), source.spread)
+        lifted, spread = own_batch + own_tail, batch + tail
+        source = (name, x, lifted, spread, has_gradient)
+        if lifted != spread:
+            x = xp.broadcast_to(xp.reshape(x, lifted), spread)
         flat = (math.prod(batch), *tail)
         return self.add(name, x if tuple(x.shape) == flat else xp.reshape(x, flat), source)
 
@@ -137,8 +133,9 @@ class Arguments:
             )
 
     def require_same_shape(self, first: str, second: str) -> None:
-        for axis in ("heads", "length", "width"):
-            self.require_same(axis, first, second)
+        if self.shapes[first] != self.shapes[second]:
+            for axis in ("heads", "length", "width"):
+                self.require_same(axis, first, second)
 
     def require_keys_and_values(self) -> None:
         """The data named k and v suit each other and the queries."""
@@ -243,7 +240,7 @@ class Arguments:
         if tail == () and not self.backend.owns(x) and (kind := _number_kind(x, kinds)):
             value = {"float": float, "integer": int, "bool": bool}[kind](x)
             filled = xp.full((self.heads,), value, dtype=self.dtype_for(kind), device=self.device)
-            self.add(name, filled, Source(label, x, (), (self.heads,), kind == "float"))
+            self.add(name, filled, (label, x, (), (self.heads,), kind == "float"))
             return kind
         kind, found = self.check(label, x, *kinds), tuple(x.shape)
         if tail is None:
@@ -258,7 +255,7 @@ class Arguments:
         is_ready = dtype == self.working_dtype or (exact and dtype == xp.float64)
         converted = x if is_ready else cast(xp, x, self.dtype_for(kind))
         converted = converted if found == shape else xp.broadcast_to(converted, shape)
-        self.add(name, converted, Source(label, x, found, shape, kind == "float"))
+        self.add(name, converted, (label, x, found, shape, kind == "float"))
         return kind
 
     def times(self, name: str, times: Array | None, tokens: str, label: str | None = None) -> None:
@@ -279,8 +276,8 @@ class Arguments:
         else:
             parts = exact_parts(backend, times, dtype)
         self.add_batched(name, parts, tuple(parts.shape[-2:]), False, shareable=True)
-        source = self.sources[name]._replace(label=label, value=times, has_gradient=kind == "float")
-        self.add(name, self.arrays[name], source)
+        _, _, lifted, spread, _ = self.sources[name]
+        self.add(name, self.arrays[name], (label, times, lifted, spread, kind == "float"))
 
     def unflatten(self, out: Array) -> Array:
         """An engine's result, (B, H, ...) or (B,), with the caller's batch axes."""

@@ -51,9 +51,9 @@ def vjp(
     call = _followable(call, arguments.arrays.values())
     # By argument, the arrays that it became.
     available: dict[str, list[str]] = {}
-    for name, source in arguments.sources.items():
-        if source.has_gradient:
-            available.setdefault(source.label.partition(".")[0], []).append(name)
+    for name, (label, *_, has_gradient) in arguments.sources.items():
+        if has_gradient:
+            available.setdefault(label.partition(".")[0], []).append(name)
     for name in named:
         if name not in available:
             raise ValueError(f"wrt names {name!r}, but this call has gradients for {[*available]}")

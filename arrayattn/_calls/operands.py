@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from arrayattn._calls.arguments import Arguments, Source
+from arrayattn._calls.arguments import Arguments
 from arrayattn._calls.options import UNBOUNDED, count, dropout_rate, is_integer, is_number
 from arrayattn._engines.arrays import cast
 from arrayattn_backends.problems import Array
@@ -73,7 +73,7 @@ def add_dropout(arguments: Arguments, dropout: object, seed: Any) -> float:
     else:
         words = _seed_words(arguments, seed)
     if rate:
-        arguments.add("seed", words, Source("seed", seed, (), (), False))
+        arguments.add("seed", words, ("seed", seed, (), (), False))
     return rate
 
 
