@@ -45,7 +45,9 @@ def compare(trees: list[Path], name: str, case: tuple[str, ...]) -> float | None
     context, lines, processes, first = multiprocessing.get_context("spawn"), [], [], []
     for tree in trees:
         line, theirs = context.Pipe()
-        processes.append(context.Process(target=_serve, args=(tree, name, case, theirs)))
+        # A daemon, so that one side's failure does not leave the other waiting.
+        args = (tree, name, case, theirs)
+        processes.append(context.Process(target=_serve, args=args, daemon=True))
         processes[-1].start()
         theirs.close()
         lines.append(line)

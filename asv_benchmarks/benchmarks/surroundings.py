@@ -1,5 +1,6 @@
 """The work around a long float32 attention: rotation, AGF's penalty, bfloat16 and single tokens."""
 
+import inspect
 import statistics
 from collections.abc import Sequence
 from functools import partial
@@ -32,6 +33,8 @@ def _work(library: Library, function: Any, arrays: list[Array], cotangent: Array
 
 def _checked(library: Library, function: Function, arrays: list[Array], cotangent: Array) -> Work:
     """The fused call, once its last batch item matches the portable path's in NumPy float64."""
+    if "impl" not in inspect.signature(aa.rope).parameters:
+        raise NotImplementedError("this commit has no kernel for rope or for AGF's penalty")
     work = _work(library, partial(function, impl="fused"), arrays, cotangent)
     *last, weights = (x if x is None else x[-1:].astype(np.float64) for x in [*arrays, cotangent])
     expected = _work(Library(), partial(function, impl="portable"), last, weights)()
