@@ -20,7 +20,7 @@ from rich.table import Table
 from rich.text import Text
 
 from arrayattn._support.terminal import printable
-from arrayattn.training._readers.numbers import is_number
+from arrayattn.training._readers.cells import is_number
 
 _NESTED = {"channels": "channel", "by_step": "step"}
 _STEPS_SHOWN = 12

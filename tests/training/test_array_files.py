@@ -57,7 +57,7 @@ def test_a_truncated_archive_and_one_that_unpacks_past_the_limit(tmp_path, monke
     with pytest.raises(InputError, match=r"unpacked.*the limit is"):
         read_series(path)
     path.write_bytes(path.read_bytes()[:-40])
-    with pytest.raises(InputError, match=r"not a whole \.npz"):
+    with pytest.raises(InputError, match=r"read as a whole, unpickled \.npz"):
         read_series(path)
 
 
@@ -68,7 +68,15 @@ def test_an_array_whose_header_is_damaged(tmp_path, shape):
     damaged = member.getvalue().replace(b"(2, 3), }".ljust(30), (shape + b", }").ljust(30))
     with zipfile.ZipFile(tmp_path / "a.npz", "w") as archive:
         archive.writestr("x.npy", damaged)
-    with pytest.raises(InputError, match=r"not a whole \.npz"):
+    with pytest.raises(InputError, match=r"read as a whole, unpickled \.npz"):
+        read_series(tmp_path / "a.npz")
+
+
+def test_an_optional_array_that_is_damaged_is_not_passed_over(tmp_path):
+    np.savez(tmp_path / "a.npz", x=np.ones((2, 3)), y=[0, 1])
+    with zipfile.ZipFile(tmp_path / "a.npz", "a") as archive:
+        archive.writestr("lengths.npy", b"no array at all")
+    with pytest.raises(InputError, match=r"read as a whole, unpickled \.npz"):
         read_series(tmp_path / "a.npz")
 
 

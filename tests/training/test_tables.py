@@ -1,5 +1,7 @@
 """What the columns of a table are taken for, in files and in DataFrames."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -211,6 +213,13 @@ def test_a_long_table_needs_its_id_and_one_label_a_case(write):
     assert len(read_series(path, id_column="walker")[0]) == 4
     with pytest.raises(InputError, match="line 14: the label changes"):
         read_series(write("b.csv", lines("id,speed,label", [*rows, "0,1,b"])))
+
+
+@pytest.mark.parametrize("read", [read_series, read_observations])
+def test_a_table_whose_columns_all_have_other_roles(write, read):
+    path = write("a.csv", "unique_id,ds,y\na,1,u\na,2,u\nb,1,v\n")
+    with warnings.catch_warnings(action="ignore"), pytest.raises(InputError, match="no channel"):
+        read(path)
 
 
 def test_a_slip_among_numbers_is_named_and_makes_no_tokens(write):

@@ -1,57 +1,44 @@
-"""`.npz` archives, without pickles."""
+"""`.npz` archives, without pickles, and the series in them."""
 
-import math
-import zipfile
 from pathlib import Path
+from typing import Any
+from zipfile import ZipFile
 
-from numpy.lib import format as npy
+import numpy as np
 
-from arrayattn.training._data import Array
+from arrayattn.training._data import Array, Series, channels_last
 from arrayattn.training._errors import InputError
-from arrayattn.training._readers.limits import MAX_ARRAY_BYTES, check_file, check_size
+from arrayattn.training._readers.limits import MAX_ARRAY_BYTES, check_file, check_size, refusing
 
 
 def read_archive(path: Path) -> list[dict[str, Array]]:
     """The arrays of an `.npz` file by lower-case name: one set, or a training and a test set."""
     check_file(path, MAX_ARRAY_BYTES)
-    with path.open("rb") as file:
-        try:
-            with zipfile.ZipFile(file) as archive:
-                members = archive.infolist()
-                unpacked = sum(member.file_size for member in members)
-                check_size(f"{path}, unpacked,", unpacked, MAX_ARRAY_BYTES)
-                arrays = {
-                    member.filename.lower().removesuffix(".npy"): _array(archive, member)
-                    for member in members
-                    if member.filename.endswith(".npy")
-                }
-        except (InputError, MemoryError):
-            raise
-        except Exception as error:  # zipfile and NumPy raise a dozen kinds for a damaged file
-            raise InputError(
-                f"{path} is not a whole .npz file of plain, unpickled arrays: {error}"
-            ) from error
-    if "x" in arrays:
-        return [arrays]
-    parts = [
-        {name.removesuffix(end): array for name, array in arrays.items() if name.endswith(end)}
-        for end in ("_train", "_test")
-        if f"x{end}" in arrays
-    ]
-    if not parts:
-        raise InputError(
-            f"{path} holds {', '.join(arrays) or 'nothing'}; "
-            "expected x and y, or x_train, y_train, x_test and y_test"
-        )
-    return parts
+    with refusing(f"{path} cannot be read as a whole, unpickled .npz"), ZipFile(path) as archive:
+        found = [x for x in archive.infolist() if x.filename.endswith(".npy")]
+        check_size(f"{path}, unpacked,", sum(x.file_size for x in found), MAX_ARRAY_BYTES)
+        arrays = {x.filename[:-4].lower(): np.lib.format.read_array(archive.open(x)) for x in found}
+    ends = [""] if "x" in arrays else [end for end in ("_train", "_test") if f"x{end}" in arrays]
+    if not ends:
+        expected = "x and y, or x_train, y_train, x_test and y_test"
+        raise InputError(f"{path} holds {', '.join(arrays) or 'nothing'}; expected {expected}")
+    return [{k.removesuffix(end): x for k, x in arrays.items() if k.endswith(end)} for end in ends]
 
 
-def _array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array:
-    with archive.open(member) as file:
-        # NumPy allocates whatever the header asks for, before it reads.
-        short = npy.read_magic(file) == (1, 0)
-        shape, _, dtype = (npy.read_array_header_1_0 if short else npy.read_array_header_2_0)(file)
-        if not dtype.hasobject and math.prod(shape) * max(dtype.itemsize, 1) > member.file_size:
-            raise ValueError(f"{member.filename} is too short for its shape, {shape}")
-        file.seek(0)
-        return npy.read_array(file, allow_pickle=False)
+def series_in(arrays: dict[str, Array], how: Any, name: Path) -> Series:
+    x, times = arrays["x"], arrays.get("times")
+    if x.ndim not in (2, 3) or x.dtype.kind not in "buif" or x.size == 0:
+        expected = "numbers of shape (cases, length) or (cases, length, channels)"
+        raise InputError(f"{name}: x must be {expected}, got {x.dtype} of shape {x.shape}")
+    x = x[..., None] if x.ndim == 2 else channels_last(x, how.channels_first)
+    padding = np.isnan(x[:, ::-1]).all(axis=2).argmin(axis=1)  # steps at the end with no value
+    lengths = arrays.get("lengths", x.shape[1] - padding)
+    whole = lengths.shape == x.shape[:1] and lengths.dtype.kind in "ui"
+    if not whole or lengths.min() < 1 or lengths.max() > x.shape[1]:
+        raise InputError(f"{name}: lengths must be {len(x)} integers from 1 to {x.shape[1]}")
+    if times is not None and times.shape not in (x.shape[:2], x.shape[1:2]):
+        raise InputError(f"{name}: times must have shape {x.shape[:2]}, got {times.shape}")
+    cases = [row[:length] for row, length in zip(x, lengths, strict=True)]
+    rows: Any = [] if times is None else np.broadcast_to(times, x.shape[:2])
+    stamps = [row[:length] for row, length in zip(rows, lengths, strict=False)] or None
+    return Series(cases, arrays.get("y"), stamps, regression=how.regression, name=str(name))

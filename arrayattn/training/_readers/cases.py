@@ -1,9 +1,7 @@
-"""Tables of cases: a text or two in each row, a series in each row (wide), or a step (long).
-
-`how` is the series task's settings.
-"""
+"""Cases in tables: a text or two in each row, a series in each row (wide), or a step (long)."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,9 +9,11 @@ import pandas as pd
 
 from arrayattn.training._data import Series, listing
 from arrayattn.training._errors import InputError
+from arrayattn.training._readers.archives import read_archive, series_in
+from arrayattn.training._readers.cells import MISSING, is_number, parse_numbers
 from arrayattn.training._readers.limits import MAX_PARSED_BYTES
-from arrayattn.training._readers.numbers import MISSING, is_number, parse_numbers
-from arrayattn.training._readers.tables import TIME_NAMES, Rows, Table, is_data, read_table
+from arrayattn.training._readers.tables import PARQUET, TIME_NAMES, Table, is_data, read_table
+from arrayattn.training._readers.ts import read_ts
 
 _LABEL_NAMES = ("label", "labels", "target", "class", "category", "y")
 _TEXT_NAMES = ("source", "text", "sequence", "tokens", "sentence", "input", "x")
@@ -21,6 +21,17 @@ _PAIR_NAMES = ("text1", "text2", "sentence1", "sentence2", "premise", "hypothesi
 _ID_NAMES = ("id", "unique_id", "series_id", "case_id", "case")
 _LISTOPS_OPERATOR = re.compile(r"\[(MAX|MIN|MED|SM)\b")
 _WHOLE_NUMBER = re.compile(r"([+-]?\d+)([.,]0*)?([eE]\+?0+)?")
+
+
+def read_series(path: Path, how: Any, needs_labels: bool = True) -> list[Series]:
+    """The file's one set of cases, or its training and test sets. `how` is the task's settings."""
+    if (kind := path.suffix.lower()) not in (".ts", ".npz", ".csv", ".tsv", ".txt", *PARQUET):
+        raise InputError(f"{path}: expected a .ts, .npz, .csv, .tsv or .parquet file")
+    how.refuse(str(path), *(how.for_tables if kind in (".ts", ".npz") else ()))
+    if kind == ".npz":
+        return [series_in(arrays, how, path) for arrays in read_archive(path)]
+    how.refuse(str(path), "channels_first")
+    return [read_ts(path, how.regression) if kind == ".ts" else read_cases(path, how, needs_labels)]
 
 
 def read_cases(source: Any, how: Any, needs_labels: bool = True) -> Series:
@@ -36,10 +47,8 @@ def read_cases(source: Any, how: Any, needs_labels: bool = True) -> Series:
     if not texts and not channels:
         texts = rest if len(rest) == 1 else _texts(table, rest, how)
     if len(label) > 1 or len(texts) > 2 or not rest or (needs_labels and not (label or texts)):
-        raise InputError(
-            f"{table.name}: cannot tell which of {listing(table.names)} hold the sequence and the "
-            "label; name them with --text-column and --label-column"
-        )
+        problem = f"cannot tell which of {listing(table.names)} hold the sequence and the label"
+        raise InputError(f"{table.name}: {problem}; give --text-column and --label-column")
     labels = _labels(table, label[0], how, needs_labels) if label else None
     if not texts:
         return _in_columns(table, label, labels, how)
@@ -57,7 +66,7 @@ def _texts(table: Table, rest: list[int], how: Any) -> list[int]:
     return found if len(found) == 1 else []
 
 
-def _header(rows: Rows, how: Any) -> int | None:
+def _header(rows: list[list[str]], how: Any) -> int | None:
     first = [cell.casefold() for cell in rows[0]]
     texts, labels = ({*first} & {*names} for names in (_TEXT_NAMES + _PAIR_NAMES, _LABEL_NAMES))
     named = np.hstack([how.text_column or [], how.label_column or []])
@@ -125,9 +134,8 @@ def _in_cells(table: Table, columns: list[int], how: Any) -> Any:
     # Whole numbers alone are as likely the numbers of tokens, so they stay tokens.
     sample = [x for cell in texts[0].head(100) for x in items(cell) if x.lower() not in MISSING]
     figures = list(filter(is_number, sample))
-    measured = len(figures) > 0.9 * len(sample) and not all(
-        x.lstrip("+-").isdigit() for x in figures
-    )
+    whole = all(x.lstrip("+-").isdigit() for x in figures)
+    measured = len(figures) > 0.9 * len(sample) and not whole
     if how.characters or texts[1:] or not (measured if how.numbers is None else how.numbers):
         how.refuse("characters or pairs", "numbers")
         cases = zip(*(map(tokens, cells) for cells in texts), strict=True)
@@ -141,16 +149,13 @@ def _in_cells(table: Table, columns: list[int], how: Any) -> Any:
 def _in_columns(table: Table, label: list[int], labels: Any, how: Any) -> Series:
     how.refuse(f"the numbers of {table.name}", "characters", "max_tokens")
     keys = table.chosen(how.id_column) if how.id_column else table.find(_ID_NAMES)[:1]
-    clock = table.chosen(how.time_column) or table.find([*TIME_NAMES, "ds", "t", "step"])
-    clock *= how.time_column != "none"
+    clock = table.chosen(how.time_column, [*TIME_NAMES, "ds", "t", "step"])
     columns = table.chosen(how.channels) or sorted({*table.columns} - {*label, *keys, *clock})
     cases, names = pd.factorize(table.ids(keys)) if keys else (np.arange(len(table.frame)), None)
     long = bool(cases.max() + 1 < len(cases) or (keys and clock))
     if not long and how.id_column != "none" and (clock or (label and _has_runs(table, label[0]))):
-        raise InputError(
-            f"{table.name} seems to have a step in each row. If so, name the column that tells "
-            "its cases apart with --id-column; if each row is a case, say --id-column none"
-        )
+        settle = "name its cases' column in --id-column, or say --id-column none for a case a row"
+        raise InputError(f"{table.name} seems to have a step in each row; {settle}")
     advice = "; --channels chooses the columns of numbers, and --text-column one of text"
     values, times = table.numbers(columns, advice), None
     if long:

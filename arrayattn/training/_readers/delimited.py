@@ -12,19 +12,18 @@ import numpy as np
 import pandas as pd
 
 from arrayattn.training._errors import InputError
-from arrayattn.training._readers.limits import MAX_ARRAY_BYTES, check_size
-from arrayattn.training._readers.numbers import TEXT
+from arrayattn.training._readers.cells import TEXT
+from arrayattn.training._readers.limits import check_size
 from arrayattn.training._readers.text import read_text
 
 SAMPLE_ROWS = 200
-_SHEET_COLUMNS = 2**14  # a spreadsheet pads no row past this
 
 
 def read_cells(path: Path) -> tuple[Any, str]:
     """A frame of text, indexed by line, without titles and empty rows; and the separator."""
     csv.field_size_limit(max(csv.field_size_limit(), 2**24))
     text = read_text(path)
-    sample = text.split("\n", SAMPLE_ROWS)[:SAMPLE_ROWS]
+    sample = text[: 2**23].split("\n")[:SAMPLE_ROWS]  # within that limit, whatever its quotes
     declared = re.match(r'"?sep=([\t#-/:-@^|~])"?(?=\n)', text)
     separator = declared[1] if declared else _separator(sample)
     text = text[declared.end() :] if declared else text
@@ -40,9 +39,7 @@ def _separator(sample: list[str]) -> str:
     """The separator that cuts most lines into the same number of cells."""
 
     def agreement(separator: str) -> int:
-        widths: Counter[int] = Counter()
-        with suppress(csv.Error):  # a stray quote that opens a cell past the limit
-            widths.update(map(len, csv.reader(sample, delimiter=separator)))
+        widths = Counter(map(len, csv.reader(sample, delimiter=separator)))
         return max((count for width, count in widths.items() if width > 1), default=0)
 
     best = max("\t;|,", key=agreement)  # commas come last: they turn up in numbers and text too
@@ -59,11 +56,11 @@ def _frame(path: Path, content: bytes, separator: str, quoting: int) -> Any:
     except csv.Error as error:
         raise InputError(f"{path}, line {shapes[-1][0] + 1}: bad quoting: {error}") from error
     ends, widths = np.array(shapes).T
-    # pandas takes long over each column, so one stray line must not make thousands of them.
-    if np.count_nonzero(widths) > 3 and widths.max() > _SHEET_COLUMNS + np.sort(widths)[-2]:
+    # pandas takes long over each column, so a stray line may not pass a spreadsheet's 2¹⁴ of them.
+    if np.count_nonzero(widths) > 3 and widths.max() > 2**14 + np.sort(widths)[-2]:
         problem = f"expected {np.sort(widths)[-2]} cells, got {widths.max()}"
         raise InputError(f"{path}, line {ends[widths.argmax() - 1] + 1}: {problem}")
-    check_size(f"{path}, as a table,", 32 * len(ends) * widths.max(), MAX_ARRAY_BYTES)
+    check_size(f"{path}, as a table,", 32 * len(ends) * widths.max())
     file = io.BytesIO(separator.join(map(str, range(widths.max()))).encode() + b"\n" + content)
     frame = pd.read_csv(file, dtype=TEXT, na_filter=False, skip_blank_lines=False, **dialect)
     frame = frame.set_axis(ends[:-1] + 1).apply(lambda cells: _tidy(cells, quoting))

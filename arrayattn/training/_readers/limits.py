@@ -1,5 +1,7 @@
-"""Finding files, and the largest that the readers take."""
+"""Finding files, the largest that the readers take, and what a damaged one gets."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from arrayattn.training._errors import InputError
@@ -12,7 +14,7 @@ MAX_ARRAY_BYTES = 8 * GIB  # .npz archives and image folders, once unpacked
 MAX_CORPUS_BYTES = 64 * GIB
 
 
-def check_size(what: object, size: int, limit: int) -> None:
+def check_size(what: object, size: int, limit: int = MAX_ARRAY_BYTES) -> None:
     if size > limit:
         raise InputError(f"{what} takes {size / GIB:,.2f} GiB; the limit is {limit / GIB:g} GiB")
 
@@ -23,6 +25,18 @@ def check_file(path: Path, limit: int) -> None:
     if path.stat().st_size == 0:
         raise InputError(f"{path} is empty")
     check_size(path, path.stat().st_size, limit)
+
+
+@contextmanager
+def refusing(problem: str, kind: type[Exception] = Exception) -> Iterator[None]:
+    """Libraries raise a dozen kinds of error for a damaged file."""
+    try:
+        yield
+    except kind as error:
+        asked = getattr(error, "_total_size", 0)  # NumPy allocates what a header says, however wild
+        if isinstance(error, InputError | MemoryError) and asked <= MAX_ARRAY_BYTES:
+            raise
+        raise InputError(f"{problem}: {error}") from error
 
 
 def visible(folder: Path) -> list[Path]:

@@ -16,6 +16,7 @@ from arrayattn.training._readers.tables import TIME_NAMES, Rows, Table, is_data,
 _LIKE_A_TIME = re.compile(r"(?i)t|time\w*|(year|month|week|day|hour|minute|sec(ond)?|step)s?")
 _LIKE_A_DATE = re.compile(r"(?i)\d[-/.: wqmt]+\d|\b[jfmasond][a-z]{2,8}\W+\d|\d\W?[a-z]{3}|q\d")
 _LIKE_AN_ID = re.compile(r"(?i)(.*[ _])?(id|series|store|item|sensor|station|symbol|ticker)")
+_ID_ADVICE = "list what tells series apart in --id-column, or say --id-column none for one series"
 
 
 def read_observations(source: Any, how: Any) -> Observations:
@@ -23,23 +24,21 @@ def read_observations(source: Any, how: Any) -> Observations:
     names = [how.time_column.casefold()] if isinstance(how.time_column, str) else [*TIME_NAMES, "t"]
     table = read_table(source, MAX_OBSERVATION_BYTES, lambda rows: _header(rows, names), how)
     columns, targets = table.chosen(how.channels), table.chosen(how.targets)
-    keys = table.chosen(how.id_column) if how.id_column else table.find(["unique_id", "series_id"])
-    keys = [i for i in keys if i not in columns]
+    keys = [i for i in table.chosen(how.id_column, ["unique_id", "series_id"]) if i not in columns]
     ids, free = table.ids(keys), [i for i in table.columns if i not in keys + columns + targets]
     series = pd.factorize(ids)[0] if keys else np.zeros(len(table.frame), int)
     clock = table.chosen(how.time_column) if how.time_column else _clock(table, free, series)
     times, free = table.times(clock, series, how.time_format), [i for i in free if i not in clock]
     if how.id_column != "none":
-        if len(free + columns + targets) > 1:
-            _check_series_are_apart(table, free, series, times)
-        _check_times_run_once(table, series, times)
+        spare = free if len(free + columns + targets) > 1 else []
+        _check_series_are_apart(table, spare, series, times)
     if not columns:
-        words = [i for i in free if not table.has_digits(i)]
+        doubtful = [i for i in free if not table.text(i, 1).str.contains(r"\d").any()]
+        words = [i for i in doubtful if not table.text(i).str.contains(r"\d").any()]
         for name in (table.names[i] for i in words):
             warnings.warn(f"{table.name}: {name!r} has no numbers and is left out", stacklevel=2)
         columns = sorted({*free, *targets} - {*words})
-    if not (columns := columns + [i for i in targets if i not in columns]):
-        raise InputError(f"{table.name}: there is no channel among {listing(table.names)}")
+    columns += [i for i in targets if i not in columns]
     values = table.numbers(columns, "; --channels chooses the columns")
     labels = [table.names[i] for i in columns] if table.headings else None
     roles = table.roles(time=clock, id=keys, channels=columns, targets=targets)
@@ -80,18 +79,16 @@ def _clock(table: Table, free: list[int], series: Array) -> list[int]:
         return year + within + table.find(["day"]) + table.find(["hour"])
     likely = likely or [i for i in hinted if i in words or counts_on(i, 1)][:1]
     if len(likely) != 1 or len(table.columns) < 2:
-        raise InputError(
-            f"{table.name}: cannot tell which of {listing(table.names)} is the time. Name it with "
-            "--time-column, or take the rows in their order with --time-column none; if there "
-            "are several series, name the column that tells them apart with --id-column"
-        )
+        problem = f"{table.name}: cannot tell which of {listing(table.names)} is the time"
+        settle = "Name it with --time-column, or keep the rows' order with --time-column none"
+        raise InputError(f"{problem}. {settle}. Also {_ID_ADVICE}")
     return likely
 
 
 def _check_series_are_apart(table: Table, spare: list[int], series: Array, times: Array) -> None:
     """Mixing many series into one stream would make any model seem to beat the baselines."""
-    stamps = pd.DataFrame({"series": series, "time": times})
-    distinct, order = len(stamps.drop_duplicates()), np.lexsort((times, series))
+    stamps = pd.DataFrame({"series": series, "time": np.unique(times, return_inverse=True)[1]})
+    repeated, order = stamps.duplicated(), np.lexsort((times, series))
     for column in spare:
         (key, kinds), name = pd.factorize(table.frame[column]), table.names[column]
         changes = np.count_nonzero(np.diff(key[order])[np.diff(series[order]) == 0])
@@ -99,25 +96,13 @@ def _check_series_are_apart(table: Table, spare: list[int], series: Array, times
         if not few or kinds.astype(str).str.match(r"-?\d*[.,]\d*[1-9]").any():  # a measurement
             continue
         in_blocks = np.count_nonzero(np.diff(key)) == key.max() < changes / 2
-        parts_rows = len(stamps.assign(key=key).drop_duplicates()) > 1.2 * distinct
+        parts_rows = len(stamps.assign(key=key).drop_duplicates()) > 1.2 * (~repeated).sum()
         if in_blocks or parts_rows or _LIKE_AN_ID.fullmatch(name):
-            raise InputError(
-                f"{table.name}: {name!r} seems to tell {len(kinds):,} series apart. If so, list "
-                "it in --id-column; if it is a part of the time, list it in --time-column; and if "
-                "this is one series, say --id-column none"
-            )
-
-
-def _check_times_run_once(table: Table, series: Array, times: Array) -> None:
-    """Series may stand one below another, with no column to tell them apart."""
-    stamps = pd.DataFrame({"series": series, "time": np.unique(times, return_inverse=True)[1]})
+            problem = f"{table.name}: {name!r} seems to tell {len(kinds):,} series apart"
+            raise InputError(f"{problem}; {_ID_ADVICE}. Parts of the time go in --time-column")
+    # Series may also stand one below another, with no column to tell them apart.
     steps = stamps.groupby("series").time.diff()
-    again = (stamps.duplicated() & (steps != 0)).to_numpy()
-    shuffled = min((steps < 0).mean(), (steps > 0).mean()) > 1 / 3
+    again, shuffled = repeated & (steps != 0), min((steps < 0).mean(), (steps > 0).mean()) > 1 / 3
     if again.any() and not shuffled:
-        again = again & ~table.frame[table.columns].duplicated().to_numpy()  # exports may overlap
-        if again.mean() > 0.2:
-            raise InputError(
-                f"{table.where(again.argmax())}: the times start again. If this is another series, "
-                "tell them apart by a column in --id-column; if it is not, say --id-column none"
-            )
+        again &= ~table.frame[table.columns].duplicated().to_numpy()  # exports may overlap
+        table.refuse(again & (again.mean() > 0.2), f"the times start again; {_ID_ADVICE}")

@@ -1,9 +1,7 @@
 """A table from a file or a DataFrame: its columns by name, and where each row came from."""
 
-import itertools
 import re
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +10,9 @@ import pandas as pd
 
 from arrayattn.training._data import Array, listing, plain_times
 from arrayattn.training._errors import InputError
+from arrayattn.training._readers.cells import MISSING, TEXT, is_number, parse_numbers, parse_times
 from arrayattn.training._readers.delimited import SAMPLE_ROWS, read_cells
-from arrayattn.training._readers.limits import check_file
-from arrayattn.training._readers.numbers import MISSING, TEXT, is_number, parse_numbers
-from arrayattn.training._readers.times import parse_times
+from arrayattn.training._readers.limits import check_file, refusing
 
 Rows = list[list[str]]
 
@@ -24,23 +21,19 @@ PARQUET = (".parquet", ".pq")
 _PARTS = {"quarter": r"Q\1", "hour": r"\1:00"}  # how their numbers are written within a date
 
 
-@dataclass
 class Table:
-    name: str
-    headings: list[str] | None
-    frame: Any  # columns of text, or of numbers and dates if the source had types; by line
-    marks: str  # what the decimal mark may be, with the usual one first
-    unit: str = "line"
+    """`frame` has text, or a typed source's numbers and dates. `marks` are the decimal ones."""
 
-    def __post_init__(self) -> None:
-        headings = self.headings or [""] * self.frame.shape[1]
-        self.names = [heading or f"column {i}" for i, heading in enumerate(headings, 1)]
-        self.frame.columns = self.columns = list(range(len(headings)))
+    def __init__(self, name: str, headings: Any, frame: Any, marks: str, unit: str = "line"):
+        self.name, self.headings, self.frame = name, headings, frame
+        self.marks, self.unit, given = marks, unit, headings or [""] * frame.shape[1]
+        self.names = [heading or f"column {i}" for i, heading in enumerate(given, 1)]
+        self.frame.columns = self.columns = list(range(len(given)))
         if self.frame.empty:
             raise InputError(f"{self.name} has a header and no rows")
         if str(self.frame.iloc[-1, 0]) in ("Total", "TOTAL", "Sum"):
             raise InputError(f"{self.where(-1)}: this is a row of totals; remove it")
-        if self.headings and headings[0] in ("", "Unnamed: 0") and self.text(0).str.isdigit().all():
+        if headings and headings[0] in ("", "Unnamed: 0") and self.text(0).str.isdigit().all():
             self.columns = self.columns[1:]  # the row numbers that pandas and R write
 
     def where(self, row: Any, column: str = "") -> str:
@@ -53,17 +46,17 @@ class Table:
     def find(self, names: Collection[str]) -> list[int]:
         return [i for i, cell in enumerate(self.headings or []) if cell.casefold() in names]
 
-    def chosen(self, names: str | Sequence[str] | None) -> list[int]:
-        """By heading, whatever its case, or by number where there are none. "none" is none."""
+    def chosen(self, names: str | Sequence[str] | None, usual: Collection[str] = ()) -> list[int]:
+        """By heading in any case, or by number. "none" is none, and no names are the `usual`."""
         columns, given = [], [names] if isinstance(names, str) else names or []
         parts = ([x] if self.find([x.casefold()]) else x.split(",") for x in given)
-        for name in itertools.chain(*parts):
+        for name in (name for part in parts for name in part):
             found = [i for i, x in enumerate(self.names) if x in (name, f"column {name}")]
             if len(found := found or self.find([name.casefold()])) != 1 and name != "none":
                 problem = f"expected one column called {name!r} among {listing(self.names)}"
                 raise InputError(f"{self.name}: {problem}")
             columns += found
-        return columns
+        return columns if names else self.find(usual)
 
     def text(self, column: int, rows: int | None = None) -> Any:
         return self.frame[column].iloc[:rows].astype(TEXT).fillna("")
@@ -73,12 +66,10 @@ class Table:
         cells = [x for x in self.text(column, SAMPLE_ROWS) if x.lower() not in MISSING]
         return 2 * sum(map(is_number, cells)) > len(cells) or not cells
 
-    def has_digits(self, column: int) -> bool:
-        cells = self.frame[column]
-        return bool((cells.str.contains(r"\d") if cells.dtype == TEXT else cells.notna()).any())
-
     def numbers(self, columns: Sequence[int], advice: str = "") -> Array:
         """(rows, columns). They are parsed together, so that they share a decimal mark."""
+        if not columns:
+            raise InputError(f"{self.name}: no channel is left of {listing(self.names)}{advice}")
         rows, values = len(self.frame), np.empty((len(columns), len(self.frame)))
         typed = np.array([self.frame[column].dtype.kind in "iuf" for column in columns])
         values[typed] = self.frame[np.array(columns)[typed]].to_numpy(float, na_value=np.nan).T
@@ -122,10 +113,8 @@ def read_table(source: Any, limit: int, header: Callable[[Rows], int | None], ho
         return _typed("the DataFrame", source, marks or ".,")
     check_file(path := Path(source), limit)
     if path.suffix.lower() in PARQUET:
-        try:
+        with refusing(f"{path} is not a whole Parquet file"):
             frame = pd.read_parquet(path)
-        except (ValueError, OSError, NotImplementedError) as error:
-            raise InputError(f"{path} is not a whole Parquet file: {error}") from error
         return _typed(str(path), frame, marks or ".,")
     frame, separator = read_cells(path)
     rows, headings = frame.head(SAMPLE_ROWS).to_numpy().tolist(), None

@@ -27,9 +27,8 @@ def read_text(path: Path) -> str:
 
 def read_corpus(paths: Sequence[Path], name: str) -> Corpus:
     """Map files and folders as UTF-8 with plain line ends, converting them on disk if need be."""
-    for path in paths:
-        if not path.is_dir():
-            limits.check_file(path, limits.MAX_CORPUS_BYTES)
+    for path in (path for path in paths if not path.is_dir()):
+        limits.check_file(path, limits.MAX_CORPUS_BYTES)
     found = (file for path in paths for file in limits.files_under(path))
     if not (files := [file for file in found if file.stat().st_size]):
         raise InputError(f"{name} holds no text")
@@ -64,8 +63,6 @@ def _encoding(path: Path) -> str:
 
 
 def _pieces(path: Path, encoding: str, newline: str | None = None) -> Iterator[str]:
-    try:
-        with path.open(encoding=encoding, newline=newline) as file:
-            yield from iter(lambda: file.read(_PIECE), "")
-    except UnicodeError:
-        raise InputError(f"{path} is not {encoding} throughout; save it as UTF-8") from None
+    whole = limits.refusing(f"{path} is not {encoding} throughout; save it as UTF-8", UnicodeError)
+    with whole, path.open(encoding=encoding, newline=newline) as file:
+        yield from iter(lambda: file.read(_PIECE), "")

@@ -27,9 +27,8 @@ from arrayattn.training._data.embedded import digit_rows
 from arrayattn.training._errors import InputError
 from arrayattn.training._model import Batch, Examples, Metrics, Model, Reader, in_groups
 from arrayattn.training._network import Inputs, Layout
-from arrayattn.training._readers.cases import read_cases
-from arrayattn.training._readers.numbers import is_number
-from arrayattn.training._readers.series import read_series
+from arrayattn.training._readers.cases import read_cases, read_series
+from arrayattn.training._readers.cells import is_number
 from arrayattn.training._settings import Column, Columns, Record, Settings, Text
 from arrayattn.training._tasks.classes import (
     Prediction,

@@ -1,7 +1,9 @@
-"""Times and dates, in one format a column. What could mean two things is refused, not guessed."""
+"""A column of text as numbers or times, in one format. What could mean two things is refused."""
 
 import re
+import unicodedata
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,10 +11,20 @@ import pandas as pd
 
 from arrayattn.training._data import Array
 from arrayattn.training._errors import InputError
-from arrayattn.training._readers.numbers import MISSING, TEXT, Locate, is_number, parse_numbers
+from arrayattn.training._readers.limits import refusing
 
-COMPACT_DATE = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])"
-_ISO = rf"(\d{{4}}-\d\d-\d\d|{COMPACT_DATE})([T ]\d\d(:?\d\d(:?\d\d(\.\d+)?)?)? ?(Z|[+-][\d:]+)?)?"
+Locate = Callable[[int], str]  # from a cell's index to its file and line
+
+TEXT = pd.StringDtype("pyarrow")
+MISSING = frozenset({"", "?", "-", "–", "—", "na", "n/a", "#n/a", "nan", "null", "none"})
+
+_SPELLINGS = str.maketrans("−－．，\xa0\u202f’", "--.,  '")
+_FORM = r"[+-]?((\d+|[1-9]\d{0,2}([, ']\d{3})+)(\.\d*)?|\.\d+)([eE][+-]?\d+)?"
+_NUMBER = {".": _FORM, ",": _FORM.replace("[, ", "[. ").replace(r"\.", ",")}  # by decimal mark
+_EITHER = re.compile("|".join(_NUMBER.values()))
+
+_COMPACT = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])"
+_ISO = rf"(\d{{4}}-\d\d-\d\d|{_COMPACT})([T ]\d\d(:?\d\d(:?\d\d(\.\d+)?)?)? ?(Z|[+-][\d:]+)?)?"
 _CLOCK = re.compile(
     r"T?(?<![\d:])(\d\d?([:H]\d\d(:\d\d([.,]\d+)?)?|(?= ?[AP]\.?M\b))( ?[AP]\.?M\b\.?)?"
     r"( ?(Z|UTC|GMT|[+-]\d\d(:?\d\d)?))?)"
@@ -26,21 +38,45 @@ _WHOLE += ["%Y %m", "%m %Y", "%Y M %m", "%Y %b", "%b %Y"]
 _SHORT = ["%b %y", "%y %b", "%y %m", "%m %y", "%b %d", "%d %b", "%m %d", "%d %m", "%b"]
 
 
-def parse_times(
-    cells: Any, locate: Locate, series: Array, marks: str = ".", form: str | None = None
-) -> Array:
+def is_number(cell: str) -> bool:
+    return _EITHER.fullmatch(cell.translate(_SPELLINGS)) is not None
+
+
+def _refuse(texts: Any, locate: Locate, faulty: Any, problem: str) -> None:
+    """The first faulty text goes in the problem's first {}."""
+    for row in np.flatnonzero(faulty)[:1]:
+        raise InputError(f"{locate(row)}: {problem.replace('{}', repr(texts[row]), 1)}")
+
+
+def parse_numbers(cells: Any, locate: Locate, marks: str = ".", advice: str = "") -> Array:
+    """float64, with NaN for a missing value. Of two `marks`, the cells must settle one."""
+    written = pd.Series(cells, dtype=TEXT).reset_index(drop=True)
+    refuse = partial(_refuse, written, locate)
+    text = written.mask(written.str.lower().isin(MISSING))
+    foreign = text[text.str.contains("[^ -~]", na=False)].str.translate(_SPELLINGS)
+    text[foreign.index] = ["".join(str(unicodedata.decimal(c, c)) for c in x) for x in foreign]
+    fits = {mark: text.str.fullmatch(_NUMBER[mark], na=True).to_numpy(bool) for mark in marks}
+    mark = marks[0]
+    if (telling := fits[mark] != fits[marks[-1]]).any():
+        mark = mark if fits[mark][telling.argmax()] else marks[-1]
+    elif len(marks) > 1:  # beside semicolons, where the comma comes first, a point is in doubt too
+        doubtful = fits[mark] & text.str.contains(f"[,{',.'[mark == ',']}]", na=False)
+        settle = "say which mark is decimal with --decimal point or --decimal comma"
+        refuse(doubtful, f"{{}} may have a decimal mark or a thousands separator; {settle}")
+    text = text.where(fits[mark], "inf").str.replace(f"[^-+0-9einfE{mark}]", "", regex=True)
+    found = text.str.replace(",", ".").astype("float64[pyarrow]").to_numpy(float, na_value=np.nan)
+    refuse(np.isinf(found), f"{{}} is not a finite number with the decimal mark {mark!r}{advice}")
+    return found
+
+
+def parse_times(cells: Any, at: Locate, series: Array, marks: str = ".", form: Any = None) -> Array:
     """float64 for a column of numbers, and datetime64 in UTC for one of dates."""
     codes, distinct = pd.factorize(pd.Series(cells, dtype=TEXT))
-    texts = pd.Series(distinct).str.strip()
-
-    def refuse(faulty: Any, problem: str) -> None:
-        if len(found := np.flatnonzero(faulty)):
-            where = locate(int(np.argmax(codes == found[0])))
-            raise InputError(f"{where}: {problem.replace('{}', repr(texts[found[0]]), 1)}")
-
+    texts, locate = pd.Series(distinct).str.strip(), lambda i: at(int(np.argmax(codes == i)))
+    refuse = partial(_refuse, texts, locate)
     refuse(texts.str.lower().isin(MISSING), "the time is missing")
-    if not form and is_number(texts[0]) and not texts.str.fullmatch(COMPACT_DATE).all():
-        return parse_numbers(texts, lambda i: locate(int(np.argmax(codes == i))), marks)[codes]
+    if not form and is_number(texts[0]) and not texts.str.fullmatch(_COMPACT).all():
+        return parse_numbers(texts, locate, marks)[codes]
     advice = "give the format with --time-format, such as '%d/%m/%Y', or choose another column"
     refuse(texts.str.len() > 100, "{} is not a time")
     if form:
@@ -56,16 +92,14 @@ def parse_times(
     times: Array = moments.to_numpy("datetime64[us]")[codes]
     back = (times[1:] < times[:-1]) & (series[1:] == series[:-1])
     if _CLOCK.fullmatch(texts[0].upper()) and back.any():
-        raise InputError(f"{locate(int(back.argmax()) + 1)}: the clock goes back; add the date")
+        raise InputError(f"{at(int(back.argmax()) + 1)}: the clock goes back; add the date")
     return times
 
 
 def _dates(texts: Any, form: str) -> Any:
     """NaT where the format does not fit."""
-    try:
+    with refusing(f"the time format {form!r} cannot be used"):
         dates = pd.to_datetime(texts, format=form, utc=True, errors="coerce").dt.tz_localize(None)
-    except (ValueError, re.error) as error:
-        raise InputError(f"the time format {form!r} cannot be used: {error}") from None
     years = np.unique(dates.dt.year.dropna())
     if "%y" in form and len(years) > 1 and np.diff(years).max() > 100 - np.ptp(years):
         # Two-digit years wrap after 68, and the century begins in their widest gap instead.
