@@ -19,7 +19,7 @@ from arrayattn_backends.problems import Array
 Shape = tuple[int, ...]
 # Where an engine's array came from: its label as the caller knows it, the caller's value, the shape
 # that this was lifted to, the one that it was then broadcast to, and whether it has a gradient.
-# Named fields would add a tenth to a small call's time.
+# Named fields would add a few percent to a small call's time.
 Source = tuple[str, Any, Shape, Shape, bool]
 
 

@@ -231,7 +231,7 @@ def test_a_mishap_keeps_the_last_checkpoint(command, trained, task, message):
 
 
 def test_running_out_of_memory_while_reading(command, trained, monkeypatch):
-    monkeypatch.setattr("numpy.lib.format.read_array", lambda _: bytes(2**55))
+    monkeypatch.setattr("numpy.lib.format.read_array", lambda *_, **__: bytes(2**55))
     for error in refusals(command, trained, "images", trained["images"][0]):
         assert "out of memory while reading" in error
 

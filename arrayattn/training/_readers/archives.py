@@ -14,10 +14,10 @@ from arrayattn.training._readers.limits import MAX_ARRAY_BYTES, check_file, chec
 def read_archive(path: Path) -> list[dict[str, Array]]:
     """The arrays of an `.npz` file by lower-case name: one set, or a training and a test set."""
     check_file(path, MAX_ARRAY_BYTES)
-    with refusing(f"{path} cannot be read as a whole, unpickled .npz"), ZipFile(path) as archive:
-        found = [x for x in archive.infolist() if x.filename.endswith(".npy")]
-        check_size(f"{path}, unpacked,", sum(x.file_size for x in found), MAX_ARRAY_BYTES)
-        arrays = {x.filename[:-4].lower(): np.lib.format.read_array(archive.open(x)) for x in found}
+    with refusing(f"{path} cannot be read as a whole, unpickled .npz"), ZipFile(path) as npz:
+        check_size(f"{path}, unpacked,", sum(x.file_size for x in npz.infolist()), MAX_ARRAY_BYTES)
+        files = {x[:-4].lower(): npz.open(x) for x in npz.namelist() if x.endswith(".npy")}
+        arrays = {k: np.lib.format.read_array(x, allow_pickle=False) for k, x in files.items()}
     ends = [""] if "x" in arrays else [end for end in ("_train", "_test") if f"x{end}" in arrays]
     if not ends:
         expected = "x and y, or x_train, y_train, x_test and y_test"
@@ -31,8 +31,8 @@ def series_in(arrays: dict[str, Array], how: Any, name: Path) -> Series:
         expected = "numbers of shape (cases, length) or (cases, length, channels)"
         raise InputError(f"{name}: x must be {expected}, got {x.dtype} of shape {x.shape}")
     x = x[..., None] if x.ndim == 2 else channels_last(x, how.channels_first)
-    padding = np.isnan(x[:, ::-1]).all(axis=2).argmin(axis=1)  # steps at the end with no value
-    lengths = arrays.get("lengths", x.shape[1] - padding)
+    if (lengths := arrays.get("lengths")) is None:  # steps at the end with no value are padding
+        lengths = x.shape[1] - np.isnan(x[:, ::-1]).all(axis=2).argmin(axis=1)
     whole = lengths.shape == x.shape[:1] and lengths.dtype.kind in "ui"
     if not whole or lengths.min() < 1 or lengths.max() > x.shape[1]:
         raise InputError(f"{name}: lengths must be {len(x)} integers from 1 to {x.shape[1]}")
