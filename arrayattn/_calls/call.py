@@ -15,7 +15,7 @@ from arrayattn_backends.protocols import Arrays, Backend, Kernel
 Results = Sequence[Array]
 
 _OPERATIONS: dict[str, type["Operation"]] = {}
-_OPTION_TYPES: dict[str, Any] = {"none": lambda _: None, "bool": bool, "int": int, "float": float}
+_CONSTANTS = {"None": None, "True": True, "False": False}
 
 
 @dataclass(frozen=True)
@@ -98,14 +98,15 @@ class Call(NamedTuple):
     def shapes_only(self) -> "Call":
         return self._replace(impl="blank")
 
-    def encode(self) -> tuple[str, list[float]]:
+    def encode(self) -> tuple[str, list[float], list[int]]:
         lines = [f"{__name__}:rebuild", type(self.operation).__name__, self.impl]
-        numbers = []
+        numbers: dict[str, list[Any]] = {"float": [], "int": []}
         for name in self.operation.__dataclass_fields__:
             option = getattr(self.operation, name)
             lines.append(_type_word(option))
-            numbers.append(0.0 if option is None or isinstance(option, str) else float(option))
-        return "\n".join(lines), numbers
+            if lines[-1] in numbers:
+                numbers[lines[-1]].append(option)
+        return "\n".join(lines), numbers["float"], numbers["int"]
 
     def kernel(self, problem: Problem) -> Kernel:
         return choose(self.backend, self.impl, problem)[0]
@@ -155,15 +156,16 @@ def _type_word(option: object) -> str:
     if isinstance(option, str):
         return "=" + option
     if option is None:
-        return "none"
+        return "None"
     if isinstance(option, bool):
-        return "bool"
+        return "True" if option else "False"
     return "int" if isinstance(option, int) else "float"
 
 
-def rebuild(text: str, numbers: Sequence[float], like: Array) -> Call:
+def rebuild(text: str, floats: Sequence[float], integers: Sequence[int], like: Array) -> Call:
     """The inverse of `Call.encode`."""
     _, kind, impl, *words = text.split("\n")
-    pairs = zip(words, numbers, strict=True)
-    options = [word[1:] if word[0] == "=" else _OPTION_TYPES[word](x) for word, x in pairs]
+    # An integer passes untouched, since `int` would tie a compiler's symbol to one value.
+    numbers = {"float": iter(floats), "int": iter(integers)}
+    options = [next(numbers[x]) if x in numbers else _CONSTANTS.get(x, x[1:]) for x in words]
     return Call(_OPERATIONS[kind](*options), backend_of(like=like), impl)

@@ -134,10 +134,10 @@ class Task(Hashable, Protocol):
     def shapes_only(self) -> "Task":
         """The same task with engines that compute nothing, for a compiler's fake arrays."""
 
-    def encode(self) -> tuple[str, list[float]]:
-        """Text and numbers that a compiled graph can hold.
+    def encode(self) -> tuple[str, list[float], list[int]]:
+        """Text, floats and integers that a compiled graph can hold, the last as variables.
 
-        The text's first word names, as `module:function`, what rebuilds the task from the two.
+        The text's first word names, as `module:function`, what rebuilds the task from the three.
         """
 
 

@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from arrayattn_backends.problems import Array, Pairwise
 from arrayattn_backends.protocols import Backend
@@ -20,7 +20,8 @@ _SHORTEST_SIDE, _LONGEST_SIDE = 128, 2048
 def counted(backend: Backend, start: int | Array, count: int, like: Array) -> Array:
     """start, start + 1, ... with shape (B or 1, count)."""
     steps = backend.xp.arange(count, dtype=backend.index_dtype, device=backend.device(like))
-    return steps[None, :] + (start if isinstance(start, int) else start[:, None])
+    # A compiler's symbolic integer is no `int`, so the test is for an array.
+    return steps[None, :] + (cast(Array, start)[:, None] if backend.owns(start) else start)
 
 
 def gather(backend: Backend, x: Array, places: Array) -> Array:

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
 
 import arrayattn as aa
@@ -108,3 +109,32 @@ def test_a_new_seed_or_length_does_not_recompile(as_seed):
         given = torch.randn(2, 3, length, 4), torch.arange(length) // 4, as_seed(seed)
         assert torch.equal(function(*given), packed(*given))
     assert len(graphs) == 1
+
+
+@aa.score_rule()
+def by_index(xp, pair):
+    return pair.score * (1 + pair.query_index / 8)
+
+
+KEYS = torch.randn(1, 2, 20, 4, generator=torch.Generator().manual_seed(0))
+DYNAMICS = aa.rfa_dynamics(2, 4, like=KEYS)
+WITH_AN_INTEGER = {
+    "start": lambda q, n: aa.softmax_attention(q, KEYS, KEYS, causal=True, query_start=n),
+    "window": lambda q, n: aa.softmax_attention(q, KEYS, KEYS, window=(n, 0)),
+    "segments": lambda q, n: by_index(q, KEYS, KEYS, query_start=n, segments=torch.arange(20) // 7),
+    "times": lambda q, n: aa.rfa_attention(
+        q, KEYS, KEYS, DYNAMICS, query_start=n, times=torch.arange(20.0) ** 2
+    ),
+    "length": lambda q, n: by_index(q, KEYS[:, :, : n + 2], KEYS[:, :, : n + 2]),
+}
+
+
+@pytest.mark.parametrize("name", WITH_AN_INTEGER)
+def test_a_new_integer_option_does_not_recompile(name):
+    counter, attend = CompileCounterWithBackend("aot_eager"), WITH_AN_INTEGER[name]
+    function, q = compiled(attend, counter), KEYS[:, :, :3].cos().requires_grad_()
+    for n in range(2, 12):
+        found, expected = function(q, n), attend(q, n)
+        assert torch.equal(found, expected)
+        assert torch.equal(*(torch.autograd.grad(x.sin().sum(), q)[0] for x in (found, expected)))
+    assert counter.frame_count == 2  # torch takes an integer for a constant until it changes

@@ -18,13 +18,18 @@ from arrayattn_backends.torch.autograd import is_transformed, run_recorded
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def run_in_graph(
-    text: str, numbers: list[float], names: str, tensors: list[Tensor], has_tangent: bool
+    text: str,
+    floats: list[float],
+    integers: list[int],
+    names: str,
+    tensors: list[Tensor],
+    has_tangent: bool,
 ) -> list[Tensor]:
     """`has_tangent` comes from the tracer, since a graph hides that forward mode is on."""
-    task, arrays = operators.rebuild(text, numbers, names, tensors)
+    task, arrays = operators.rebuild(text, floats, integers, names, tensors)
     if has_tangent or is_transformed(tensors):
         return list(run_recorded(_Opaque(task, task.variables, task.outputs, task.impl), arrays))
-    results: list[Tensor] = operators.forward(text, numbers, names, tensors)
+    results: list[Tensor] = operators.forward(text, floats, integers, names, tensors)
     return results[: task.outputs]
 
 
@@ -61,5 +66,5 @@ class _Opaque:
     def shapes_only(self) -> Task:
         return self.task.shapes_only()
 
-    def encode(self) -> tuple[str, list[float]]:
+    def encode(self) -> tuple[str, list[float], list[int]]:
         return self.task.encode()

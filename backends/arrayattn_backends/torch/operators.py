@@ -16,9 +16,9 @@ from arrayattn_backends.protocols import Arrays, Task
 
 
 def rebuild(
-    text: str, numbers: list[float], names: str, tensors: list[Tensor]
+    text: str, floats: list[float], integers: list[int], names: str, tensors: list[Tensor]
 ) -> tuple[Task, Arrays]:
-    task = pkgutil.resolve_name(text.split(maxsplit=1)[0])(text, numbers, tensors[0])
+    task = pkgutil.resolve_name(text.split(maxsplit=1)[0])(text, floats, integers, tensors[0])
     return task, dict(zip(names.split(), tensors, strict=True))
 
 
@@ -34,35 +34,46 @@ def _owned(results: Sequence[Array], others: Sequence[Tensor]) -> list[Tensor]:
 
 
 @torch.library.custom_op("arrayattn::forward", mutates_args=())
-def forward(text: str, numbers: list[float], names: str, tensors: list[Tensor]) -> list[Tensor]:
-    task, arrays = rebuild(text, numbers, names, tensors)
+def forward(
+    text: str, floats: list[float], integers: list[int], names: str, tensors: list[Tensor]
+) -> list[Tensor]:
+    task, arrays = rebuild(text, floats, integers, names, tensors)
     return _owned(task.forward(arrays), tensors)
 
 
 @forward.register_fake
-def _(text: str, numbers: list[float], names: str, tensors: list[Tensor]) -> list[Tensor]:
-    task, arrays = rebuild(text, numbers, names, tensors)
+def _(
+    text: str, floats: list[float], integers: list[int], names: str, tensors: list[Tensor]
+) -> list[Tensor]:
+    task, arrays = rebuild(text, floats, integers, names, tensors)
     return [x.new_empty(x.shape) for x in task.shapes_only().forward(arrays)]
 
 
 @torch.library.custom_op("arrayattn::backward", mutates_args=())
 def backward(
     text: str,
-    numbers: list[float],
+    floats: list[float],
+    integers: list[int],
     names: str,
     tensors: list[Tensor],
     wanted: str,
     results: list[Tensor],
     cotangents: list[Tensor],
 ) -> list[Tensor]:
-    task, arrays = rebuild(text, numbers, names, tensors)
+    task, arrays = rebuild(text, floats, integers, names, tensors)
     gradients = task.backward(arrays, results, cotangents, wanted.split())
     return _owned(gradients, [*tensors, *results, *cotangents])
 
 
 @backward.register_fake
 def _(
-    text: str, numbers: list[float], names: str, tensors: list[Tensor], wanted: str, *_: Any
+    text: str,
+    floats: list[float],
+    integers: list[int],
+    names: str,
+    tensors: list[Tensor],
+    wanted: str,
+    *_: Any,
 ) -> list[Tensor]:
     arrays = dict(zip(names.split(), tensors, strict=True))
     return [arrays[name].new_empty(arrays[name].shape) for name in wanted.split()]
@@ -75,13 +86,16 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 
 
 def _pull_back(ctx: Any, cotangents: list[Tensor]) -> tuple[Any, ...]:
-    (text, numbers, names), saved = ctx.call, list(ctx.saved_tensors)
+    (text, floats, integers, names), saved = ctx.call, list(ctx.saved_tensors)
     tensors, results = saved[: len(ctx.needed)], saved[len(ctx.needed) :]
     wanted = " ".join(x for x, needed in zip(names.split(), ctx.needed, strict=True) if needed)
-    outputs = rebuild(text, numbers, names, tensors)[0].outputs
-    found = iter(backward(text, numbers, names, tensors, wanted, results, cotangents[:outputs]))
+    outputs = rebuild(text, floats, integers, names, tensors)[0].outputs
+    found = iter(
+        backward(text, floats, integers, names, tensors, wanted, results, cotangents[:outputs])
+    )
     # torch takes an empty list of numbers for a list of tensors, and wants a list back.
-    return None, None if numbers else [], None, [next(found) if x else None for x in ctx.needed]
+    of_numbers: list[Any] = [None if x else [] for x in (floats, integers)]
+    return None, *of_numbers, None, [next(found) if x else None for x in ctx.needed]
 
 
 forward.register_autograd(_pull_back, setup_context=_keep)
