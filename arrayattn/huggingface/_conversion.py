@@ -2,8 +2,9 @@
 
 import copy
 import math
+import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -12,18 +13,19 @@ import transformers
 from arrayattn.huggingface._attention import register
 from arrayattn.huggingface._converted import (
     OWN_DROPOUT,
+    REPLACES_ROPE,
     ask_for_weights,
     before_forward,
     is_converted,
     lacks_window,
 )
-from arrayattn.huggingface._models import FAMILIES, NAMES
-from arrayattn.layers._choices import Choice, parse_conversion, with_own
+from arrayattn.huggingface._models import FAMILIES, NAMES, Family
+from arrayattn.layers._choices import Choice, by_layer, parse_conversion, with_own
 from arrayattn.layers.torch import LAYERS
 
 Model = TypeVar("Model", bound=transformers.PreTrainedModel)
 
-FORMAT = 1  # of the config's "arrayattn" entry, and of the names of the weights that we add
+FORMAT = 2  # of the config's "arrayattn" entry, and of the names of the weights that we add
 # A saved config with these makes stock loading fail, with this text in the error. Callers often
 # override the first. The buffer shows in the load report of weights that lost their config.
 _STOCK_LOADING_STOPS_AT = ("attn_implementation", "experts_implementation")
@@ -34,20 +36,28 @@ register()  # for a converted model that is unpickled in a new process
 
 
 def convert(
-    model: Model, attention: str | type, *, layers: Mapping[str, type] | None = None
+    model: Model,
+    attention: str | type,
+    *,
+    layers: Mapping[str, type] | None = None,
+    describe: bool = True,
 ) -> Model:
     """Give the self-attention layers of a model other mechanisms, in place, and return it.
 
-    The projections keep their weights. A mechanism that knows positions replaces the model's RoPE.
-    A model that cannot be converted is left whole.
+    The projections keep their weights. A layer class that `knows_positions` replaces the model's
+    RoPE. A model that cannot be converted is left whole.
 
     Args:
         model: a GPT-2, Llama, Mistral, Qwen2, BERT or ViT model, with its head if it has one.
         attention: an entry for each layer, of which the last repeats: "rpc:iterations=6/keep",
             where `keep` leaves one alone. Or a layer class.
         layers: your own layer classes, by the names that `attention` uses.
+        describe: print to stderr which mechanism and which positions each layer got.
     """
-    for name in install(model, attention, layers):
+    notes, undropped = install(model, attention, layers)
+    if describe:
+        print("\n  ".join([f"Converted {type(model).__name__}", *by_layer(notes)]), file=sys.stderr)
+    for name in undropped:
         warnings.warn(
             f"{name} has no weights to drop, so the model's attention dropout no longer applies; "
             f"write {name}:dropout=0 to say so",
@@ -56,10 +66,22 @@ def convert(
     return model
 
 
-def install(model: Any, attention: str | type, own: Mapping[str, type] | None) -> list[str]:
-    """Convert the model, and name the mechanisms that lose its attention dropout."""
+def install(
+    model: Any,
+    attention: str | type,
+    own: Mapping[str, type] | None,
+    without_rope: Sequence[int] | None = None,
+) -> tuple[list[str], list[str]]:
+    """Convert the model. Gives a note on each layer, and the mechanisms that lose its dropout.
+
+    `without_rope` is a folder's record of the layers where the mechanism replaced the model's RoPE.
+    """
     modules = _self_attentions(model)
     choices = parse_conversion(attention, len(modules), with_own(LAYERS, own))
+    family = FAMILIES[model.config.model_type]
+    if without_rope is None:
+        knowing = [index for index, x in enumerate(choices) if x and x.layer.knows_positions]
+        without_rope = knowing if family.has_rope else []
     # Nothing changes until every layer has been built.
     plan = [
         (module, choice, _mechanism(model, module, choice))
@@ -75,15 +97,17 @@ def install(model: Any, attention: str | type, own: Mapping[str, type] | None) -
     if config._attn_implementation not in NAMES.values():
         config._attn_implementation = NAMES["auto"]
     text = attention if isinstance(attention, str) else _saved_name(plan[0][1])
-    config.update({"arrayattn": {"format": FORMAT, "attention": text}})
+    entry = {"format": FORMAT, "attention": text, "without_rope": list(without_rope)}
+    config.update({"arrayattn": entry})
     config.update(dict.fromkeys(_STOCK_LOADING_STOPS_AT, _ADVICE))
 
     undropped = set()
-    has_dropout = getattr(config, FAMILIES[config.model_type].dropout) > 0
+    has_dropout = getattr(config, family.dropout) > 0
     for module, choice, mechanism in plan:
         module.mechanism = mechanism.train(module.training)
         module.register_buffer(MARK, torch.tensor(True, device=_device(module)))
         module.register_forward_pre_hook(before_forward, with_kwargs=True)
+        setattr(module, REPLACES_ROPE, modules.index(module) in without_rope)
         setattr(module, OWN_DROPOUT, "dropout" in choice.options or mechanism.dropout > 0)
         if has_dropout and not (mechanism.takes("dropout") or getattr(module, OWN_DROPOUT)):
             undropped.add(choice.name)
@@ -91,7 +115,18 @@ def install(model: Any, attention: str | type, own: Mapping[str, type] | None) -
         if isinstance(part, transformers.GPT2Model):
             part.register_forward_pre_hook(ask_for_weights, with_kwargs=True)
     freeze_unused_queries(model)
-    return sorted(undropped)
+    notes = [_note(x, family, index in without_rope) for index, x in enumerate(choices)]
+    return notes, sorted(undropped)
+
+
+def _note(choice: Choice | None, family: Family, replaces_rope: bool) -> str:
+    if choice is None:
+        return "kept"
+    positions = "RoPE" if family.has_rope else "position embeddings"
+    if replaces_rope:
+        return f"{choice.name}, with its own positions in place of the model's RoPE"
+    own = "its own positions and " * choice.layer.knows_positions
+    return f"{choice.name}, with {own}the model's {positions}"
 
 
 def freeze_unused_queries(model: Any) -> None:

@@ -17,6 +17,7 @@ from arrayattn.huggingface._options import Options, cannot_read, with_dropout
 from arrayattn.layers._base import Layer
 
 OWN_DROPOUT = "_arrayattn_own_dropout"  # set where the mechanism's rate replaces the model's
+REPLACES_ROPE = "_arrayattn_replaces_rope"
 WANTS_WEIGHTS = "arrayattn_output_attentions"
 _PASSED_DOWN = "arrayattn_inputs"
 
@@ -48,7 +49,7 @@ def before_forward(module: Any, args: Any, keywords: dict[str, Any]) -> Any:
     keywords = keywords | {_PASSED_DOWN: (x, cache)}
     if cache is not None:
         keywords["cache"] = None
-    if module.mechanism.knows_positions and keywords.get("position_embeddings") is not None:
+    if getattr(module, REPLACES_ROPE) and keywords.get("position_embeddings") is not None:
         cos, sin = keywords["position_embeddings"]
         keywords["position_embeddings"] = torch.ones_like(cos), torch.zeros_like(sin)
     return args, keywords

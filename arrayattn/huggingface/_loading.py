@@ -9,7 +9,8 @@ import transformers
 from arrayattn.huggingface._attention import register
 from arrayattn.huggingface._conversion import FORMAT, MARK, freeze_unused_queries, install
 from arrayattn.huggingface._models import FAMILIES, NAMES
-from arrayattn.layers._choices import with_own
+from arrayattn.layers._choices import parse_conversion, with_own
+from arrayattn.layers._migration import knew_positions
 from arrayattn.layers.torch import LAYERS
 
 _WHERE_FILES_ARE = ("subfolder", "revision", "cache_dir", "token", "local_files_only")
@@ -31,7 +32,8 @@ def load(
     """
     where = {name: options[name] for name in _WHERE_FILES_ARE if name in options}
     saved, _ = transformers.PreTrainedConfig.get_config_dict(folder, **where)
-    attention = _saved_attention(folder, saved, with_own(LAYERS, layers))
+    known = with_own(LAYERS, layers)
+    attention = _saved_attention(folder, saved, known)
     stock = _model_class(folder, saved, model_class)
     implementation = options.pop("attn_implementation", register())
     if implementation not in NAMES.values():
@@ -39,7 +41,7 @@ def load(
 
     def build_converted(model: Any, *args: Any, **keywords: Any) -> None:
         stock.__init__(model, *args, **keywords)
-        install(model, attention, layers)
+        install(model, attention, layers, _without_rope(folder, saved, model.config, known))
 
     # Transformers finds a model's loss and its weights' old names from its class's name.
     converting: Any = type(
@@ -74,8 +76,8 @@ def _saved_attention(folder: object, saved: dict[str, Any], known: Mapping[str, 
         raise ValueError(
             f"{folder} has format {version}, and this arrayattn reads up to {FORMAT}: upgrade it"
         )
-    if version != FORMAT or not isinstance(attention, str):
-        raise ValueError(f'the "arrayattn" entry of the config.json in {folder} is damaged')
+    if version not in (1, FORMAT) or not isinstance(attention, str):
+        raise _damaged(folder)
     for name in (entry.partition(":")[0].strip() for entry in attention.split("/")):
         if name != "keep" and name not in known:
             raise ValueError(
@@ -83,6 +85,26 @@ def _saved_attention(folder: object, saved: dict[str, Any], known: Mapping[str, 
                 f"load(folder, layers={{{name!r}: YourLayer}})"
             )
     return attention
+
+
+def _without_rope(
+    folder: object, saved: dict[str, Any], config: Any, known: Mapping[str, type]
+) -> list[int]:
+    """The layers that were saved without the model's RoPE, whatever their classes say today."""
+    entry = saved["arrayattn"]
+    choices = parse_conversion(entry["attention"], config.num_hidden_layers, known)
+    converted = {index: choice.layer for index, choice in enumerate(choices) if choice}
+    if entry["format"] == 1:
+        has_rope = FAMILIES[config.model_type].has_rope
+        return [index for index, layer in converted.items() if has_rope and knew_positions(layer)]
+    indices = entry.get("without_rope")
+    if not isinstance(indices, list) or not all(type(index) is int for index in indices):
+        raise _damaged(folder)
+    return [index for index in converted if index in indices]
+
+
+def _damaged(folder: object) -> Exception:
+    return ValueError(f'the "arrayattn" entry of the config.json in {folder} is damaged')
 
 
 def _model_class(folder: object, saved: dict[str, Any], given: Any) -> Any:

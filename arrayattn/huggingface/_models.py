@@ -15,18 +15,19 @@ class Family(NamedTuple):
     head_width: str  # their attribute for it
     query: str | None  # their query projection, where it is a module of its own
     dropout: str  # the config's field for their dropout
+    has_rope: bool  # or else position embeddings, which conversion leaves alone
 
 
 # The families that `convert` takes. Each hands its mask to the attention function untouched.
 FAMILIES = {
-    "gpt2": Family("GPT2Attention", "head_dim", None, "attn_pdrop"),
-    "llama": Family("LlamaAttention", "head_dim", "q_proj", "attention_dropout"),
-    "mistral": Family("MistralAttention", "head_dim", "q_proj", "attention_dropout"),
-    "qwen2": Family("Qwen2Attention", "head_dim", "q_proj", "attention_dropout"),
+    "gpt2": Family("GPT2Attention", "head_dim", None, "attn_pdrop", False),
+    "llama": Family("LlamaAttention", "head_dim", "q_proj", "attention_dropout", True),
+    "mistral": Family("MistralAttention", "head_dim", "q_proj", "attention_dropout", True),
+    "qwen2": Family("Qwen2Attention", "head_dim", "q_proj", "attention_dropout", True),
     "bert": Family(
-        "BertSelfAttention", "attention_head_size", "query", "attention_probs_dropout_prob"
+        "BertSelfAttention", "attention_head_size", "query", "attention_probs_dropout_prob", False
     ),
-    "vit": Family("ViTAttention", "head_dim", "q_proj", "attention_probs_dropout_prob"),
+    "vit": Family("ViTAttention", "head_dim", "q_proj", "attention_probs_dropout_prob", False),
 }
 
 _BACKENDS = ("_supports_sdpa", "_supports_flash_attn", "_supports_flex_attn")

@@ -6,11 +6,12 @@ and softmax in the others, since the last entry repeats.
 
 import ast
 import inspect
+import itertools
 import math
 import re
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from arrayattn._calls.options import is_number
@@ -97,6 +98,15 @@ def parse_conversion(attention: str | type[Any], count: int, layers: Layers) -> 
         for key in {"kv_heads", "bias"} & choice.options.keys():
             raise ValueError(f"{choice.name} cannot take {key}, which the model's projections fix")
     return choices
+
+
+def by_layer(notes: Sequence[str]) -> list[str]:
+    """A line for each run of layers with the same note: "layers 0-3: rope"."""
+    lines = []
+    for note, run in itertools.groupby(range(len(notes)), notes.__getitem__):
+        first, *rest = run
+        lines.append(f"layers {first}-{rest[-1]}: {note}" if rest else f"layer {first}: {note}")
+    return lines
 
 
 def _entries(text: str, count: int) -> list[str]:

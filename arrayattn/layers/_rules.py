@@ -49,6 +49,13 @@ class PerToken:
         flag("cumulative", self.cumulative)
 
 
+class _HasOmega:
+    """The default of `knows_positions`. A declaration hides it, for that class's heirs too."""
+
+    def __get__(self, layer: object, kind: "type[Rule]") -> bool:
+        return "omega" in kind.operands
+
+
 class Rule(Layer):
     """The attention of a `score_rule`. Subclass it, and set these:
 
@@ -57,11 +64,14 @@ class Rule(Layer):
       "lag" operand is learned from a number, an array, or a function of `(heads, head_width)`
       that gives one. So is "omega", which turns q and k as RFA does. A number is also an option.
     - `fixed`: the names of those that are not learned.
+    - `knows_positions`: True if a model should leave out its own positions, such as its RoPE. By
+      default it does so only for a layer with "omega".
     """
 
     rule: ClassVar[Any] = None
     operands: ClassVar[Mapping[str, Any]] = {}
     fixed: ClassVar[Sequence[str]] = ()
+    knows_positions: ClassVar[Any] = _HasOmega()
     raw_omega: Array
     _sources: ClassVar[dict[str, str]]  # for each token operand, the first with its `PerToken`
 
@@ -80,9 +90,6 @@ class Rule(Layer):
         cls._call_options = call_options(rule)
         cls.reads_input = bool(tokens)
         cls.takes_times = rule.takes_times or "omega" in cls.operands
-        if "knows_positions" not in vars(cls):
-            sums = any(cls.operands[name].cumulative for name in tokens)
-            cls.knows_positions = cls.takes_times or sums or "lag" in rule.operands.values()
 
     @classmethod
     def _numbers(cls) -> list[str]:

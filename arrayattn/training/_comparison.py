@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from arrayattn._support.terminal import printable
+from arrayattn.layers._choices import by_layer
 from arrayattn.training._data import listing
 from arrayattn.training._devices import is_first_process
 from arrayattn.training._errors import InputError
-from arrayattn.training._folders import METRICS, Folder, write_atomically
+from arrayattn.training._folders import METRICS, Folder, RunFolder, write_atomically
 from arrayattn.training._model import AnyModel, Metrics
 from arrayattn.training._plans import Plan
 from arrayattn.training._plots import length_plot, score_plot
@@ -87,23 +89,29 @@ def compare(
         settings = plan.settings(attention=mechanism, seed=seed, **splits[split])
         return Run(plan, dataset, settings, folded=bool(folds))
 
+    def folder_of(mechanism: str, seed: int, split: str) -> Path:
+        return Path(out, folder_name(mechanism), f"seed{seed}{split}")
+
     # A slip in a later mechanism, fold or seed should not cost the time of those before it.
-    for mechanism in mechanisms[1:]:
-        build(mechanism, *repeats[0])
+    positions = {
+        x: _positions(build(x, *repeats[0]), [folder_of(x, *repeat) for repeat in repeats])
+        for x in mechanisms
+    }
     for split in list(splits)[1:]:
         build(mechanisms[0], repeats[0][0], split)
     for seed in seeds or []:
         plan.settings(seed=seed)
     results: dict[str, list[Metrics]] = {mechanism: [] for mechanism in mechanisms}
     for (seed, split), mechanism in itertools.product(repeats, mechanisms):
-        folder = Path(out, folder_name(mechanism), f"seed{seed}{split}")
+        folder = folder_of(mechanism, seed, split)
         metrics = build(mechanism, seed, split).finish(folder, resume=True).metrics
         results[mechanism].append(_numbers(metrics, folder / METRICS))
 
     scores = _shared_scores(results)
     rows = _rows(results, scores)
     if is_first_process():
-        write_atomically(Path(out, TABLE), as_csv(ComparisonRow._fields, rows))
+        table = ([*row, positions[row.attention]] for row in rows)
+        write_atomically(Path(out, TABLE), as_csv([*ComparisonRow._fields, "positions"], table))
         title = f"{Path(dataset.train.name).name}, {len(repeats)} × {len(mechanisms)} runs"
         write_atomically(Path(out, PLOT), _plot(scores, title))
     return rows
@@ -111,6 +119,28 @@ def compare(
 
 def folder_name(attention: str) -> str:
     return re.sub(r"[^\w.=+-]+", "_", attention.replace("/", "+")).strip("._")
+
+
+def _positions(run: Run[AnyModel], folders: list[Path]) -> str:
+    """Those that all of one mechanism's runs add to the input. Says what each layer has."""
+    attention = run.settings.attention
+    found = {run.positions_in(RunFolder(folder)) for folder in folders}
+    if len(found) > 1:
+        raise InputError(
+            f"the runs of {attention} would differ in their positions, {listing(sorted(found))}, "
+            f"since some in {folders[0].parent} began with others: choose another folder with --out"
+        )
+    (added,) = found
+    if run.plan.describes:
+        layers = by_layer(
+            [
+                m.name + ", which knows positions" * m.choice.layer.knows_positions
+                for m in run.model.network.mechanisms
+            ]
+        )
+        line = f"{attention}: positions added to the input: {added}; {'; '.join(layers)}"
+        print(printable(line), flush=True)
+    return added
 
 
 def _check_distinct(name: str, values: Iterable[object]) -> None:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import safetensors.torch
 import torch
@@ -19,7 +19,7 @@ from arrayattn.training._settings import Record, Settings, checked
 
 Folder = str | os.PathLike[str]
 
-FORMAT, VERSION = "arrayattn-run", 2
+FORMAT, VERSION = "arrayattn-run", 3
 
 RUN, CHECKPOINT, METRICS = "run.json", "checkpoint.safetensors", "metrics.json"
 TOKENIZER, LOSS_TABLE, LOSS_PLOT = "tokenizer.json", "loss.csv", "loss.png"
@@ -38,6 +38,8 @@ class Description(Record):
     version: int = VERSION
     task: str
     settings: dict[str, Any]
+    # What the network adds to its input, "auto" being settled. Before version 3 there is none.
+    positions: Literal["sinusoidal", "learned", "none"] | None = None
     preparation: dict[str, Any]
     train: Source
     test: Source
@@ -167,7 +169,7 @@ class RunFolder:
         fields = self._json(RUN)
         if fields.get("format") != FORMAT:
             raise InputError(f"{self.path / RUN} was not written by arrayattn")
-        if fields.get("version") not in (1, VERSION):
+        if fields.get("version") not in (1, 2, VERSION):
             raise InputError(
                 f"{self.path / RUN} has format version {fields.get('version')!r}, "
                 f"and this arrayattn reads versions 1 to {VERSION}"
@@ -228,8 +230,10 @@ class RunFolder:
         sources = {"train": found.train, "test": found.test, "init": found.init}
         sources |= {f"plugin {name}": source for name, source in found.plugins.items()}
         contents = {name: source.sha256 for name, source in sources.items() if source}
-        run = _json_digest([found.task, found.settings, found.preparation, contents])
-        return {"format": FORMAT, "version": str(VERSION), "run": run, "sha256": digest(tensors)}
+        decisive = [found.task, found.settings, found.preparation, contents]
+        run = _json_digest(decisive + [found.positions] * (found.positions is not None))
+        version = max(found.version, 2)  # the first with a checksum
+        return {"format": FORMAT, "version": str(version), "run": run, "sha256": digest(tensors)}
 
     def _version_1_stamp(self) -> dict[str, str]:
         found = self.description()

@@ -3,13 +3,15 @@
 import warnings
 from typing import Any
 
+from arrayattn.layers._migration import knew_positions
 from arrayattn.training._attention import Plugins
 from arrayattn.training._data import Data, listing
 from arrayattn.training._devices import pick_device
 from arrayattn.training._errors import InputError, needs_memory
-from arrayattn.training._folders import Folder, RunFolder
+from arrayattn.training._folders import Description, Folder, RunFolder
 from arrayattn.training._loop import check_tensors, under
 from arrayattn.training._model import AnyModel, reading
+from arrayattn.training._network import positions_to_add
 from arrayattn.training._settings import Runtime, checked
 from arrayattn.training._tasks import task_named
 
@@ -38,11 +40,18 @@ def load(folder: Folder, *, device: str = "auto", impl: str = "auto", plugin: An
     except InputError as error:
         fault = "does not fit its changed plugin" if changed else "is damaged"
         raise InputError(f"the run in {run.path} {fault}: {error}") from error
+    model.network.positions = stored_positions(description, model)
     model.network.load_state_dict(weights)
     with needs_memory("loading the model", "choose another device"):
         model.network.to(pick_device(runtime.device))
     model.metrics = run.metrics() or {}
     return model
+
+
+def stored_positions(description: Description, model: AnyModel) -> str:
+    """Those that a run was trained with, whatever its layers' classes say today."""
+    known = (knew_positions(mechanism.choice.layer) for mechanism in model.network.mechanisms)
+    return description.positions or positions_to_add(model.settings, known)
 
 
 def own_test_data(folder: Folder, model: AnyModel) -> Data:

@@ -1,6 +1,6 @@
 """One pre-norm Transformer for every task. Shape letters: B batch, N tokens, W width."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,11 +73,8 @@ class Transformer(nn.Module):
         _check_size(settings, mechanisms, layout)
         width = settings.width
         self.layout, self.mechanisms = layout, mechanisms
-        self.positions = settings.positions
-        if self.positions == "auto":
-            self.positions = (
-                "none" if any(m.choice.layer.knows_positions for m in mechanisms) else "sinusoidal"
-            )
+        known = (mechanism.choice.layer.knows_positions for mechanism in mechanisms)
+        self.positions = positions_to_add(settings, known)
         self.embedding = (nn.Embedding if layout.tokens else nn.Linear)(layout.inputs, width)
         if self.positions == "learned":
             self.position_table = nn.Parameter(0.2 * torch.randn(layout.length, width))
@@ -175,6 +172,12 @@ class Transformer(nn.Module):
             for hook in hooks:
                 hook.remove()
         return found
+
+
+def positions_to_add(settings: Settings, layers_know_them: Iterable[bool]) -> str:
+    if settings.positions != "auto":
+        return settings.positions
+    return "none" if any(layers_know_them) else "sinusoidal"
 
 
 def _attention_layer(settings: Settings, mechanism: Mechanism, causal: bool, impl: str) -> Any:

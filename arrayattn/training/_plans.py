@@ -47,6 +47,9 @@ class Start(NamedTuple):
         old, new = self.model.settings.model_dump(), model.settings.model_dump()
         if changed := [f"{x} {old[x]!r}" for x in _FIXED if old.get(x) != new.get(x)]:
             raise InputError(f"the run to start from has {' and '.join(changed)}, which must stay")
+        classes = ([m.choice.layer for m in x.network.mechanisms] for x in (self.model, model))
+        if old["positions"] == new["positions"] and next(classes) == next(classes):
+            model.network.positions = self.model.network.positions
         trained, weights = self.model.network.state_dict(), model.network.state_dict()
         fresh = model._unsuited_parts(self.model)
         for name in sorted(trained.keys() | weights.keys()):
@@ -110,10 +113,14 @@ class Plan(NamedTuple):
             embedded = dataset.split(start.model.settings)[0]
             if embedded.digest() != start.description.train.sha256:
                 raise InputError("the run to start from was given arrays, so give the data again")
-        shown = self.runtime.progress if self.runtime.describe is None else self.runtime.describe
-        if shown and is_first_process():
+        if self.describes:
             print("\n".join(map(printable, dataset.summary().split("\n"))), flush=True)
         return dataset
+
+    @property
+    def describes(self) -> bool:
+        shown = self.runtime.progress if self.runtime.describe is None else self.runtime.describe
+        return shown and is_first_process()
 
     def warn_of_idle_plugins(self, attentions: list[str]) -> None:
         used = {entry.partition(":")[0].strip() for x in attentions for entry in x.split("/")}

@@ -13,12 +13,14 @@ from arrayattn.training._folders import (
     LOSS_TABLE,
     METRICS,
     PREDICTION_PLOT,
+    RUN,
     Description,
     Folder,
     RunFolder,
     Source,
     as_json,
 )
+from arrayattn.training._loading import stored_positions
 from arrayattn.training._loop import Trainer
 from arrayattn.training._model import AnyModel, Metrics, reading
 from arrayattn.training._plans import Plan
@@ -87,6 +89,7 @@ class Run(Generic[M]):
                 world.on_first(
                     lambda: folder.begin(self.description(), type(self.settings), resume=resume)
                 )
+                self.model.network.positions = world.on_first(lambda: self.positions_in(folder))
                 metrics = world.on_first(folder.metrics)
                 if metrics is not None or world.on_first(lambda: folder.has(CHECKPOINT)):
                     self._restore(folder)
@@ -102,11 +105,18 @@ class Run(Generic[M]):
                 raise
         return self.model
 
+    def positions_in(self, folder: RunFolder) -> str:
+        """Those added to the input there. A run that has begun keeps its own."""
+        if not folder.has(RUN):
+            return self.model.network.positions
+        return stored_positions(folder.description(), self.model)
+
     def description(self) -> Description:
         used = {mechanism.name for mechanism in self.model.network.mechanisms}
         return Description(
             task=self.model.task,
             settings=self.settings.model_dump(mode="json"),
+            positions=cast(Any, self.model.network.positions),
             preparation=self.model.preparation.model_dump(mode="json"),
             train=Source(paths=self.dataset.train_paths, sha256=self.train.digest()),
             test=Source(paths=self.dataset.test_paths, sha256=self.test.digest()),
@@ -155,6 +165,7 @@ class Run(Generic[M]):
             metrics["validation_loss"] = trainer.losses[trainer.best_step - 1, 1].item()
             metrics["best_step"] = trainer.best_step
         metrics |= {
+            "positions": self.model.network.positions,
             "steps": trainer.steps,
             "parameters": sum(p.numel() for p in self.model.network.parameters()),
             "train_seconds": round(trainer.seconds, 3),

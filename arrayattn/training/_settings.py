@@ -96,7 +96,7 @@ class Settings(Record):
     dropout: float = Field(0.0, ge=0, lt=1, description="on the embedding and on each branch")
     positions: Literal["auto", "sinusoidal", "learned", "none"] = Field(
         "sinusoidal",
-        description="added to the input; auto is sinusoidal unless a layer has RoPE, ALiBi or RFA",
+        description="added to the input; auto is sinusoidal unless a layer knows positions",
     )
 
     steps: int | None = Field(1000, ge=1, le=MAX_STEPS, description="optimiser steps")

@@ -12,6 +12,7 @@ huggingface = pytest.importorskip("arrayattn.huggingface")
 
 from tests.ecosystem.tiny_models import (  # noqa: E402
     LEFT_PADDED,
+    OWN,
     TOKENS,
     Gated,
     assert_same,
@@ -77,6 +78,26 @@ def test_a_mechanism_with_positions_replaces_the_models_rope():
     assert_same(logits("rope:base=50", 10.0), logits("keep", 50.0))
     assert_same(logits("sc-rfa", 10.0), logits("sc-rfa", 50.0))
     assert not torch.allclose(logits("rpc", 10.0), logits("rpc", 50.0))
+
+
+@pytest.mark.parametrize("name", ["fading", "tabled", "forgetting"])
+def test_a_rule_that_equals_softmax_keeps_the_models_rope(name):
+    ours = huggingface.convert(tiny("llama"), name, layers=OWN)
+    assert_same(ours(TOKENS).logits, tiny("llama")(TOKENS).logits)
+
+
+def test_convert_says_what_each_layer_got(capsys):
+    huggingface.convert(tiny("llama", num_hidden_layers=4), "keep/alibi/fading", layers=OWN)
+    huggingface.convert(tiny("bert"), "alibi")
+    huggingface.convert(tiny("llama"), "alibi", describe=False)
+    assert capsys.readouterr().err.splitlines() == [
+        "Converted LlamaForCausalLM",
+        "  layer 0: kept",
+        "  layer 1: alibi, with its own positions in place of the model's RoPE",
+        "  layers 2-3: fading, with the model's RoPE",
+        "Converted BertModel",
+        "  layers 0-1: alibi, with its own positions and the model's position embeddings",
+    ]
 
 
 def test_a_symmetric_mechanism_takes_the_shared_keys_as_queries():

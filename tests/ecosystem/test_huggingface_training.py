@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 
 from arrayattn.layers.torch import LAYERS, parameter_groups, penalty
@@ -104,6 +105,24 @@ def test_saving_and_loading_gives_the_same_model(kind, attention, tmp_path):
     assert next(learned) == next(learned)
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_format_still_gives_its_outputs(version, tmp_path):
+    """Each folder was written, with its outputs, by the first code that had its format."""
+    stored = Path(__file__).with_name(f"format_{version}")
+    expected = safetensors.torch.load_file(stored / "outputs.safetensors")["logits"]
+    huggingface.load(stored, layers=OWN).save_pretrained(tmp_path)
+    for source in (stored, tmp_path):
+        assert_same(huggingface.load(source, layers=OWN)(TOKENS).logits, expected)
+
+
+def test_a_folder_keeps_its_positions_when_the_class_changes_its_mind(tmp_path):
+    model = converted("llama", "gated")
+    model.save_pretrained(tmp_path)
+    changed = type("Gated", (Gated,), {"knows_positions": True})
+    loaded = huggingface.load(tmp_path, layers={"gated": changed})
+    assert torch.equal(loaded(TOKENS).logits, model(TOKENS).logits)
+
+
 @pytest.fixture
 def folder(tmp_path):
     converted("llama", "sc-rfa/rpc").save_pretrained(tmp_path)
@@ -147,7 +166,8 @@ def test_weights_that_lost_their_config_still_say_so(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"arrayattn": {"format": 2, "attention": "rpc"}}, "format 2.*upgrade"),
+        ({"arrayattn": {"format": 3, "attention": "rpc"}}, "format 3.*upgrade"),
+        ({"arrayattn": {"format": 2, "attention": "sc-rfa/rpc"}}, "damaged"),
         ({"arrayattn": "rpc"}, "damaged"),
         ({"arrayattn": {"format": 1, "attention": "rpc"}}, "do not fit"),
         ({"arrayattn": {"format": 1, "attention": "sc-rfa/keep"}}, "do not fit"),

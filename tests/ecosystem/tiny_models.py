@@ -64,7 +64,37 @@ class Gated(RuleAttention):
     operands = {"gate": PerToken(lambda xp, z: xp.tanh(z))}  # noqa: RUF012
 
 
-OWN = {"gated": Gated}
+@aa.score_rule(rate="head")
+def fading(xp, pair, rate):
+    return pair.score - rate * xp.abs(pair.lag)
+
+
+class Fading(RuleAttention):
+    rule = fading
+    operands = {"rate": 0.0}  # noqa: RUF012
+
+
+@aa.score_rule(table="lag")
+def tabled(xp, pair, table):
+    return pair.score + table
+
+
+class Tabled(RuleAttention):
+    rule = tabled
+    operands = {"table": np.zeros(9)}  # noqa: RUF012
+
+
+@aa.score_rule(before="query", upto="key")
+def forgetting(xp, pair, before, upto):
+    return pair.score + (before - upto)
+
+
+class Forgetting(RuleAttention):
+    rule = forgetting
+    operands = dict.fromkeys(["before", "upto"], PerToken(lambda xp, z: -(z**2), cumulative=True))
+
+
+OWN = {"gated": Gated, "fading": Fading, "tabled": Tabled, "forgetting": Forgetting}
 
 
 def converted(kind, attention, **changes):

@@ -140,7 +140,16 @@ def test_operands_start_as_declared_and_fixed_ones_are_not_learned(framework):
     assert_close([upto - before, heat - 1, trust - 1], np.zeros((3, 2, 2, 6)), 0)
     assert "raw_table" in framework.trainable(layer)
     assert "raw_cap" not in framework.trainable(layer)
-    assert (mine.knows_positions, mine.takes_times) == (True, False)
+    assert not mine.takes_times
+
+
+def test_a_layer_knows_positions_only_with_omega_or_by_declaration(framework):
+    base, turned = framework.module.RuleAttention, {"rate": 0.0, "omega": [1.0, 0.1]}
+    assert not declare(base).knows_positions
+    assert not declare(base, fading, {"rate": 0.0})(8, 2).knows_positions
+    assert declare(declare(base), fading, turned).knows_positions
+    assert declare(declare(base, knows_positions=True)).knows_positions
+    assert not declare(base, fading, turned, knows_positions=False)(8, 2).knows_positions
 
 
 def test_a_rule_with_omega_is_the_rope_layer_and_takes_times(framework):

@@ -32,7 +32,7 @@ from tests.training.samples import (
 pytestmark = pytest.mark.usefixtures("no_plots")
 
 # One run in each format version, stopped after step 4 of 6. Later versions must still read them.
-VERSION_1, VERSION_2 = (Path(__file__).parent / f"version_{number}" for number in (1, 2))
+STORED = [Path(__file__).parent / f"version_{number}" for number in (1, 2, 3)]
 STORED_OPTIONS = {"attention": "sc-rfa/agf", "width": 8, "expansion": 1, "learning_rate": 0.02}
 STORED_PREDICTIONS = [0.858658, 0.439213, 0.749517]
 
@@ -158,14 +158,14 @@ class Trap:
         (CHECKPOINT, lambda old: old[:-10], "truncated"),
         (CHECKPOINT, lambda old: pickle.dumps(Trap()), "not a safetensors file"),
         (CHECKPOINT, lambda old: safetensors.torch.save({"a": torch.ones(1)}), "not written by"),
-        (CHECKPOINT, lambda old: (VERSION_1 / CHECKPOINT).read_bytes(), "belongs to another run"),
+        (CHECKPOINT, lambda old: (STORED[0] / CHECKPOINT).read_bytes(), "belongs to another run"),
         (CHECKPOINT, lambda old: old.replace(b"weights.head", b"weights.tail"), "damaged"),
         ("run.json", lambda old: old[:50], "truncated"),
         ("run.json", lambda old: b"[" * 10**5, "not JSON"),
         ("run.json", lambda old: old.replace(b"0.001", b"NaN"), "not JSON"),
         ("metrics.json", lambda old: b"{}", "not written by"),
         ("run.json", lambda old: b"[]", "not written by"),
-        ("run.json", lambda old: old.replace(b'"version": 2', b'"version": 3'), "version 3"),
+        ("run.json", lambda old: old.replace(b'"version": 3', b'"version": 4'), "version 4"),
         ("run.json", lambda old: old.replace(b'"train"', b'"rain"'), "damaged"),
     ],
 )
@@ -245,7 +245,7 @@ def test_one_flipped_bit_anywhere_in_a_checkpoint_is_refused(finished, tmp_path)
     [
         ("run.json", b'"time_scale": 120', b'"time_scale": 121'),
         ("run.json", b'"up"', b'"uq"'),
-        (CHECKPOINT, b'"version":"2"', b'"version":"1"'),
+        (CHECKPOINT, b'"version":"3"', b'"version":"1"'),
         (CHECKPOINT, b'"F64"', b'"I64"'),
     ],
 )
@@ -272,7 +272,7 @@ def test_a_run_may_resume_in_more_parts(tmp_path):
     assert resumed["test_mse"] == pytest.approx(train("forecast").metrics["test_mse"], rel=1e-4)
 
 
-@pytest.mark.parametrize("stored", [VERSION_1, VERSION_2], ids=["1", "2"])
+@pytest.mark.parametrize("stored", STORED, ids=["1", "2", "3"])
 def test_every_format_version_still_loads_and_resumes(tmp_path, stored):
     cases, _, times = ramps(3)
     chances = load(stored).predict((cases, None, times)).probabilities[:, 0]
