@@ -17,7 +17,8 @@ from arrayattn._calls.options import choice, flag
 from arrayattn._calls.public import mechanism
 from arrayattn._mechanisms.dynamics import Dynamics, as_dynamics
 from arrayattn._mechanisms.pairwise import PairwiseOperation, add_rotation, shared_options
-from arrayattn._rules.tracing import Namespace, own_formula
+from arrayattn._rules.tape import Namespace
+from arrayattn._rules.tracing import own_formula
 from arrayattn_backends.formulas.graph import Formula
 from arrayattn_backends.problems import Array, FarField, Pairwise
 from arrayattn_backends.protocols import Arrays

@@ -12,7 +12,8 @@ from arrayattn._calls.options import flag, optional_scale
 from arrayattn._calls.public import mechanism
 from arrayattn._mechanisms.pairwise import PairwiseOperation, add_rotation, shared_options
 from arrayattn._rules.recording import Recording, formula_of, operands_of
-from arrayattn._rules.tracing import RuleError, trace
+from arrayattn._rules.tape import RuleError
+from arrayattn._rules.tracing import trace
 from arrayattn_backends.formulas.graph import Formula
 from arrayattn_backends.problems import Array
 

@@ -9,7 +9,10 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from arrayattn_backends.formulas.graph import (
+    ACROSS,
+    AXES,
     FALSE,
+    HOISTED_SCOPES,
     ONE,
     TRUE,
     ZERO,
@@ -94,6 +97,24 @@ _SLOPES: dict[str, Callable[..., Sequence[Node | None]]] = {
 }
 
 
+# For an operation that is not elementwise, the gradient of its last argument from that of y.
+_ADJOINTS: dict[str, Callable[[Node, Node], Node]] = {
+    **{f"spread_{axis}": lambda y, dy: apply(f"sum_{y.scope}", dy) for axis in AXES},
+    **{f"sum_{axis}": lambda y, dy: dy for axis in AXES},
+    "running_total": lambda y, dy: apply("later_total", y.args[0], dy),
+}
+
+
+def _reaching(node: Node, condition: Node) -> Node:
+    """When the arguments of such an operation count, given when its result does."""
+    if node.op in ("earlier_peak", "running_total", "later_total"):
+        return TRUE
+    if node.op.startswith("spread") and condition.scope in AXES:
+        features = apply(f"sum_{node.scope}", apply("where", condition, ONE, ZERO))
+        return apply("not_equal", features, ZERO)
+    return condition
+
+
 def _not(x: Node) -> Node:
     return apply("logical_not", x)
 
@@ -167,8 +188,15 @@ def gradients(seeds: Iterable[tuple[Node, Node]], leaves: Collection[Node]) -> d
             value, condition = _total(terms)
             found[node] = apply("where", condition, value, ZERO)
             continue
+        if node.op in ACROSS:
+            if node.op in _ADJOINTS:
+                value, condition = _total(terms)
+                adjoint = _ADJOINTS[node.op](node, apply("where", condition, value, ZERO))
+                add(node.args[-1], adjoint, _reaching(node, condition), ONE)
+            continue
+        is_hoisted = node.scope in HOISTED_SCOPES
         # Adding the terms up costs work for each pair, and so does carrying them to many leaves.
-        if len(terms) > 1 and (node.scope == "pair" or len(terms) + len(reached[node]) > 3):
+        if len(terms) > 1 and (not is_hoisted or len(terms) + len(reached[node]) > 3):
             terms = {_total(terms): ONE}
         slopes = _SLOPES[node.op](node, *node.args)
         for arg, slope, taken in zip(node.args, slopes, _conditions(node), strict=True):
@@ -176,7 +204,7 @@ def gradients(seeds: Iterable[tuple[Node, Node]], leaves: Collection[Node]) -> d
                 continue
             for (factor, condition), coefficient in terms.items():
                 # Coefficients of each lag or token would multiply the tables of a pair's work.
-                if node.scope != "pair" or slope.scope in ("constant", "head"):
+                if is_hoisted or slope.scope in ("constant", "head"):
                     coefficient = times(coefficient, slope)
                 else:
                     factor = times(factor, slope)
@@ -193,7 +221,7 @@ def shielded(outputs: Sequence[Node]) -> list[Node]:
     live: dict[Node, Node] = {}
     for node in reversed(in_order(outputs)):
         if node.type == "float" and uses[node]:
-            live[node] = _any(uses[node])
+            live[node] = _reaching(node, _any(uses[node]))
             for arg, taken in zip(node.args, _choices(node), strict=True):
                 uses[arg].append(apply("logical_and", live[node], taken))
 
@@ -202,7 +230,7 @@ def shielded(outputs: Sequence[Node]) -> list[Node]:
             return node
         if node.op == "with_slope":
             return args[0]
-        if node.op in ("where", "add", "subtract", "negative"):
+        if node.op in ("where", "add", "subtract", "negative", *ACROSS):
             return None
         if node.op in _CHOOSERS:
             (a, b), (first, second) = args, _choices(node)

@@ -64,13 +64,41 @@ def _steps(outputs: tuple[Node, ...]) -> list[_Step]:
     ]
 
 
-class Evaluator:
-    """Computes graphs on the tiles of one problem, with floats of `dtype`."""
+class Arithmetic:
+    """A graph's elementwise operations and its numbers, beside `like`, with floats of `dtype`."""
 
-    def __init__(self, backend: Backend, problem: Pairwise, dtype: Any) -> None:
-        self.xp, self.problem, self.device = backend.xp, problem, backend.device(problem.q)
+    def __init__(self, backend: Backend, like: Array, dtype: Any) -> None:
+        self.xp, self.device = backend.xp, backend.device(like)
         self.dtypes = {"float": dtype, "int": backend.index_dtype, "bool": backend.xp.bool}
         self._constants: dict[Node, Array] = {}
+
+    def _apply(self, op: str, args: list[Array]) -> Array:
+        if op == "to_float":
+            return self.xp.astype(args[0], self.dtypes["float"])
+        if op == "floor_divide":  # MLX's own rounds towards zero
+            a, b = args
+            quotient = a // b
+            return self.xp.where((b != 0) & (quotient * b + a % b != a), quotient - 1, quotient)
+        if op == "nonnegative":
+            return self.xp.where(args[0] < 0, 0.0, args[0])
+        return (_OPERATORS.get(op) or getattr(self.xp, op))(*args)
+
+    def _number(self, value: float, dtype: Any) -> Array:
+        xp = self.xp
+        if dtype == xp.float32:
+            with np.errstate(over="ignore"):  # torch refuses to round to infinity
+                value = float(np.float32(value))
+        elif dtype == xp.int32 and not -(2**31) <= value < 2**31:
+            raise ValueError(f"the rule's {value} needs 64-bit integers, which this library lacks")
+        return xp.full((), value, dtype=dtype, device=self.device)
+
+
+class Evaluator(Arithmetic):
+    """Computes graphs on the tiles of one problem."""
+
+    def __init__(self, backend: Backend, problem: Pairwise, dtype: Any) -> None:
+        super().__init__(backend, problem.q, dtype)
+        self.problem = problem
 
     def values(
         self, outputs: tuple[Node, ...], tile: Tile, given: dict[Node, Array]
@@ -89,17 +117,6 @@ class Evaluator:
                 held[index] = self._apply(node.op, args)
             else:
                 held[index] = given.pop(node) if node in given else self._leaf(node, tile)
-
-    def _apply(self, op: str, args: list[Array]) -> Array:
-        if op == "to_float":
-            return self.xp.astype(args[0], self.dtypes["float"])
-        if op == "floor_divide":  # MLX's own rounds towards zero
-            a, b = args
-            quotient = a // b
-            return self.xp.where((b != 0) & (quotient * b + a % b != a), quotient - 1, quotient)
-        if op == "nonnegative":
-            return self.xp.where(args[0] < 0, 0.0, args[0])
-        return (_OPERATORS.get(op) or getattr(self.xp, op))(*args)
 
     def _leaf(self, node: Node, tile: Tile) -> Array:
         xp, dtype = self.xp, self.dtypes[node.type]
@@ -120,15 +137,6 @@ class Evaluator:
             return xp.permute_dims(found, (1, 0, 2, 3))
         x = tile.of(x if node.scope == "pair" else x[_AXES[node.scope]])
         return x if x.dtype == dtype else xp.astype(x, dtype)
-
-    def _number(self, value: float, dtype: Any) -> Array:
-        xp = self.xp
-        if dtype == xp.float32:
-            with np.errstate(over="ignore"):  # torch refuses to round to infinity
-                value = float(np.float32(value))
-        elif dtype == xp.int32 and not -(2**31) <= value < 2**31:
-            raise ValueError(f"the rule's {value} needs 64-bit integers, which this library lacks")
-        return xp.full((), value, dtype=dtype, device=self.device)
 
     def offsets(self, tile: Tile) -> Array:
         """Each diagonal's query position less key position, rising: (B or 1, 1, 1, diagonals)."""

@@ -1,4 +1,4 @@
-"""An expression graph about one query and one key.
+"""An expression graph about one query and one key, or about one token of a recurrence.
 
 Every node has a type, "float" (the working dtype), "int" (64 bits) or "bool", and no operation
 mixes types. Its scope says what it depends on, and so how often it has to be computed.
@@ -14,7 +14,9 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-HOISTED_SCOPES = ("head", "query", "key", "lag")  # the others are "constant" and "pair"
+HOISTED_SCOPES = ("head", "query", "key", "lag")  # a score rule's others are "constant" and "pair"
+# A recurrence's values are numbers, of scope "constant" or "token", and vectors of these scopes.
+AXES = ("like_k", "like_v")
 
 # The operations mean what NumPy's functions of these names do. An integer divisor is never zero.
 ON_NUMBERS = ("add", "subtract", "multiply", "remainder", "negative", "abs", "maximum", "minimum")
@@ -28,6 +30,17 @@ ON_INTS = ("floor_divide", "bitwise_and", "bitwise_or", "bitwise_invert", "to_fl
 COMPARISONS = ("less", "less_equal", "equal", "not_equal")
 ON_BOOLS = ("logical_and", "logical_or", "logical_not")
 OPERATIONS = (*ON_NUMBERS, *ON_FLOATS, *ON_INTS, *COMPARISONS, *ON_BOOLS, "where")
+
+# Operations of a recurrence that are not elementwise, with the scope of their results.
+ACROSS = {
+    **{f"spread_{axis}": axis for axis in AXES},  # a number, for each feature
+    **{f"sum_{axis}": "token" for axis in AXES},
+    "largest": "token",  # of a vector like k. It only keeps exponents small, so it has no gradient
+    # These run along a document, feature by feature. A recurrence has at most one of each.
+    "earlier_peak": "like_k",  # the maximum of x before this token; no gradient either
+    "running_total": "like_k",  # of (g, x): y = exp(g)·(the last y) + x; g gets no gradient
+    "later_total": "like_k",  # of (g, dy): the gradient of that x
+}
 
 # These differ from a plain operation in their derivatives alone, and no plan holds one.
 # with_slope(value, x, slope) is value, with that derivative in x and no other.
@@ -78,12 +91,14 @@ WIDTH = leaf("width", "int", "head")
 def joint_scope(nodes: Iterable[Node]) -> str:
     scopes = {node.scope for node in nodes} - {"constant"}
     if len(scopes) > 1:
-        scopes.discard("head")
+        scopes -= {"head", "token"}
     return "constant" if not scopes else scopes.pop() if len(scopes) == 1 else "pair"
 
 
 def apply(op: str, *args: Node) -> Node:
     """The operation's node, or a simpler one that has exactly the same value."""
+    if op in ACROSS:
+        return _shared(Node(op, "float", ACROSS[op], args))
     if (simpler := _simplified(op, args)) is not None:
         return simpler
     is_bool = op in COMPARISONS or op in ON_BOOLS
@@ -156,7 +171,7 @@ def plain(node: Node, args: list[Node]) -> Node | None:
 
 class Operand(NamedTuple):
     name: str
-    kind: str  # "head", "query", "key", "lag" or "pair", which is also its node's scope
+    kind: str  # a score rule's "head", "query", "key", "lag" or "pair" is also its node's scope
     type: str
 
 
