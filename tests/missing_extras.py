@@ -1,4 +1,4 @@
-"""A pytest plugin that skips whatever needs a package that is not installed.
+"""A pytest plugin that skips whatever needs a package that is absent, or of an unsupported release.
 
 `make test-gpu` loads it, since it runs with the packages that a machine happens to have. Under
 `make test` a missing package stays an error.
@@ -8,12 +8,16 @@ import importlib.util
 
 import pytest
 
+from arrayattn._support.optional import MissingExtraError
+
 _OURS = ("arrayattn", "arrayattn_backends", "asv_benchmarks", "examples", "tests")
 
 
 def _missing_package(error):
     """The name of the absent package that caused the error, or None."""
     while error is not None:
+        if isinstance(error, MissingExtraError) and error.__cause__ is None and error.name:
+            return f"another release of {error.name}"
         if isinstance(error, ModuleNotFoundError) and error.name:
             package = error.name.partition(".")[0]
             if package not in _OURS and importlib.util.find_spec(package) is None:

@@ -19,11 +19,17 @@ from arrayattn.huggingface._options import (
     with_dropout,
     with_segments,
 )
+from arrayattn.huggingface._versions import require_supported
 
 
 def register(impl: str = "auto") -> str:
     """Make our attention known to Transformers, and return the name for `attn_implementation`."""
-    name = NAMES[implementation(impl)]
+    require_supported()
+    return add_to_tables(implementation(impl))
+
+
+def add_to_tables(impl: str) -> str:
+    name = NAMES[impl]
     AttentionInterface.register(name, partial(_attend, impl))
     # Without a mask function of the same name, Transformers passes no mask at all.
     AttentionMaskInterface.register(name, build_mask)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 import transformers
 
-from arrayattn.huggingface._attention import register
+from arrayattn.huggingface._attention import add_to_tables
 from arrayattn.huggingface._converted import (
     OWN_DROPOUT,
     REPLACES_ROPE,
@@ -20,6 +20,7 @@ from arrayattn.huggingface._converted import (
     lacks_window,
 )
 from arrayattn.huggingface._models import FAMILIES, NAMES, Family
+from arrayattn.huggingface._versions import require_supported
 from arrayattn.layers._choices import Choice, by_layer, parse_conversion, with_own
 from arrayattn.layers.torch import LAYERS
 
@@ -32,7 +33,7 @@ _STOCK_LOADING_STOPS_AT = ("attn_implementation", "experts_implementation")
 _ADVICE = "converted by arrayattn: open it with arrayattn.huggingface.load"
 MARK = "needs_arrayattn_huggingface_load"
 
-register()  # for a converted model that is unpickled in a new process
+add_to_tables("auto")  # for a converted model that is unpickled in a new process
 
 
 def convert(
@@ -54,6 +55,7 @@ def convert(
         layers: your own layer classes, by the names that `attention` uses.
         describe: print to stderr which mechanism and which positions each layer got.
     """
+    require_supported()
     notes, undropped = install(model, attention, layers)
     if describe:
         print("\n  ".join([f"Converted {type(model).__name__}", *by_layer(notes)]), file=sys.stderr)

@@ -30,12 +30,13 @@ def load(
         model_class: another head, or your own class. By default it is the class that was saved.
         options: for `from_pretrained`, such as `dtype` or `num_labels`.
     """
+    default_implementation = register()
     where = {name: options[name] for name in _WHERE_FILES_ARE if name in options}
     saved, _ = transformers.PreTrainedConfig.get_config_dict(folder, **where)
     known = with_own(LAYERS, layers)
     attention = _saved_attention(folder, saved, known)
     stock = _model_class(folder, saved, model_class)
-    implementation = options.pop("attn_implementation", register())
+    implementation = options.pop("attn_implementation", default_implementation)
     if implementation not in NAMES.values():
         raise ValueError(f"attn_implementation must come from register(), got {implementation!r}")
 

@@ -164,21 +164,23 @@ def build_mask(
 
 
 _WHOLE = (masking.causal_mask_function, masking.bidirectional_mask_function)
-_NOTHING: Any = None
-_AND = masking.and_masks().__code__
-_RECENT = masking.sliding_window_overlay(0).__code__
-_NEAR = masking.sliding_window_bidirectional_overlay(0).__code__
-_PACKED = masking.packed_sequence_mask_function(_NOTHING).__code__
-_RENUMBERED = masking.remap_positions_for_packed_sequence(_NOTHING, _NOTHING).__code__
+
+
+def _maker(function: MaskFunction) -> str:
+    """The name of Transformers' function that returned this one, if any did."""
+    if getattr(function, "__module__", None) != masking.__name__:
+        return ""
+    maker, is_closure, _ = getattr(function, "__qualname__", "").partition(".<locals>.")
+    return maker if is_closure else ""
 
 
 def _terms(function: MaskFunction) -> Iterator[MaskFunction]:
     """The functions whose intersection this one is."""
-    code = getattr(function, "__code__", None)
-    if code is _AND:
+    maker = _maker(function)
+    if maker == "and_masks":
         for inner in getclosurevars(function).nonlocals["mask_functions"]:
             yield from _terms(inner)
-    elif code is _RENUMBERED:
+    elif maker == "remap_positions_for_packed_sequence":
         # Positions restart with each document, which changes no distance within one.
         yield from _terms(getclosurevars(function).nonlocals["mask_function"])
     else:
@@ -186,16 +188,20 @@ def _terms(function: MaskFunction) -> Iterator[MaskFunction]:
 
 
 def _read_closures(function: MaskFunction, keys: int) -> Pattern | None:
-    """The pattern of a mask function, if it is made of Transformers' own simple ones."""
+    """The pattern of a mask function, if it is made of Transformers' own simple ones.
+
+    No public hook tells what a mask is made of, so this looks into their closures.
+    """
     pattern, reach, both_sides = Pattern(keys), None, False
     for term in _terms(function):
-        code = getattr(term, "__code__", None)
+        maker = _maker(term)
+        is_near = maker == "sliding_window_bidirectional_overlay"
         if term is masking.causal_mask_function:
             pattern = pattern._replace(causal=True)
-        elif code in (_RECENT, _NEAR) and reach is None:
-            both_sides = code is _NEAR
+        elif (is_near or maker == "sliding_window_overlay") and reach is None:
+            both_sides = is_near
             reach = getclosurevars(term).nonlocals["sliding_window"] - (not both_sides)
-        elif code is _PACKED and pattern.segments is None:
+        elif maker == "packed_sequence_mask_function" and pattern.segments is None:
             segments = getclosurevars(term).nonlocals["packed_sequence_mask"]
             pattern = pattern._replace(segments=segments)
         elif term is not masking.bidirectional_mask_function:
@@ -207,9 +213,26 @@ def _read_closures(function: MaskFunction, keys: int) -> Pattern | None:
     return pattern._replace(window=(reach, 0 if pattern.causal else reach))
 
 
+def reads_closures() -> bool:
+    """Whether `_read_closures` understands every kind of mask that it knows, in this release."""
+    documents = torch.zeros((1, 1), dtype=torch.long, device="cpu")
+    try:
+        recent = masking.sliding_window_causal_mask_function(3)
+        packed = masking.and_masks(
+            masking.remap_positions_for_packed_sequence(recent, documents),
+            masking.packed_sequence_mask_function(documents),
+        )
+        near = masking.sliding_window_bidirectional_mask_function(3)
+        found = [_read_closures(function, 1) for function in (packed, near)]
+    except (AttributeError, KeyError, TypeError):
+        return False
+    return found == [Pattern(1, True, (2, 0), None, documents), Pattern(1, False, (3, 3))]
+
+
 def _read_hints(function: MaskFunction, hints: dict[str, Any], keys: int) -> Pattern | None:
     """The pattern of one of `FAMILIES`, for a compiler, which cannot look into closures."""
-    if hints.get("use_vmap") or not (function in _WHOLE or function.__code__ is _AND):
+    is_intersection = function.__code__ is masking.and_masks().__code__
+    if hints.get("use_vmap") or not (function in _WHOLE or is_intersection):
         return None  # a model around this one has laid a mask of its own over it
     causal, size = "allow_is_bidirectional_skip" not in hints, hints.get("local_size")
     window = None if size is None else (size - 1, 0) if causal else (size, size)

@@ -4,6 +4,7 @@ import copy
 import pickle
 import runpy
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ import arrayattn as aa
 from arrayattn import analysis
 from tests.compare import assert_close
 
-transformers = pytest.importorskip("transformers")
+transformers = pytest.importorskip("transformers", minversion="5.27")
 huggingface = pytest.importorskip("arrayattn.huggingface")
 
 from tests.ecosystem.tiny_models import DECODERS, LEFT_PADDED, TOKENS, assert_same, tiny  # noqa: E402
@@ -221,6 +222,25 @@ def test_without_transformers_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(ImportError, match="'huggingface' extra"):
         runpy.run_path(huggingface.__file__)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "cause"),
+    [
+        ("__version__", "5.17.0", "5.17.0 is too old"),
+        ("masking_utils.remap_positions_for_packed_sequence", None, "builds its masks"),
+        ("masking_utils.sliding_window_overlay", lambda size: lambda *at: True, "builds its masks"),
+    ],
+)
+def test_an_unsupported_transformers_is_named_on_first_use(name, value, cause, monkeypatch):
+    model = tiny("llama")
+    monkeypatch.setattr(f"arrayattn.huggingface._versions.transformers.{name}", value)
+    runpy.run_path(huggingface._masks.__file__)  # importing reads nothing
+    huggingface._versions.require_supported.cache_clear()
+    uses = [huggingface.register, partial(huggingface.convert, model, "rfa")]
+    for use in (*uses, partial(huggingface.load, "folder")):
+        with pytest.raises(ImportError, match=rf"supports Transformers 5\.27, and .*{cause}"):
+            use()
 
 
 def test_an_unknown_impl_raises():

@@ -7,7 +7,7 @@ import torch
 
 from arrayattn.layers.torch import LAYERS
 
-transformers = pytest.importorskip("transformers")
+transformers = pytest.importorskip("transformers", minversion="5.27")
 huggingface = pytest.importorskip("arrayattn.huggingface")
 
 from tests.ecosystem.tiny_models import (  # noqa: E402

@@ -13,7 +13,7 @@ import torch
 
 from arrayattn.layers.torch import LAYERS, parameter_groups, penalty
 
-transformers = pytest.importorskip("transformers")
+transformers = pytest.importorskip("transformers", minversion="5.27")
 huggingface = pytest.importorskip("arrayattn.huggingface")
 
 from tests.ecosystem import sharded_training  # noqa: E402
