@@ -56,11 +56,22 @@ def score_rule(
         check.__name__ = name
         takes_times = recording.reads("lag")
         vars(check).update(
-            __signature__=signature, operands=recording.kinds, takes_times=takes_times
+            __signature__=signature,
+            operands=recording.kinds,
+            takes_times=takes_times,
+            recording=recording,
         )
         return mechanism(check)
 
     return decorate if function is None else decorate(function)
+
+
+def attention_of(recording: Recording) -> Callable[..., Array]:
+    """The attention of a recording that was derived from a rule's."""
+    check = _checker(recording, {})
+    check.__name__ = recording.name
+    vars(check).update(operands=recording.kinds)
+    return mechanism(check)
 
 
 def _operands(function: Callable[..., Any], name: str, kinds: dict[str, str]) -> list[_Parameter]:

@@ -16,7 +16,7 @@ class Tokens(NamedTuple):
     k: torch.Tensor
     v: torch.Tensor
     x: torch.Tensor | None
-    times: torch.Tensor | None  # (B, N, 1)
+    positions: torch.Tensor | None  # (B, N, 1)
 
     def map(self, function: Callable[..., torch.Tensor], *others: "Tokens") -> "Tokens":
         fields: Any = zip(self, *others, strict=True)
@@ -59,7 +59,7 @@ class MechanismCache(cache_utils.CacheLayerMixin):
         if self._state.length == 0 and not (earlier and may_decode):
             if self._waiting is not None:
                 tokens = self._waiting.map(lambda *parts: torch.cat(parts, dim=-2), tokens)
-            out = attend(tokens, real if is_padded else None, None)[:, :, earlier:]
+            out = attend(tokens, real if is_padded else None, None)[:, :, -new:]
             self._waiting = tokens
         else:
             if self._waiting is not None:

@@ -18,6 +18,7 @@ from arrayattn.huggingface._converted import (
     before_forward,
     is_converted,
     lacks_window,
+    note_positions,
 )
 from arrayattn.huggingface._models import FAMILIES, NAMES, Family
 from arrayattn.huggingface._versions import require_supported
@@ -113,6 +114,7 @@ def install(
         setattr(module, OWN_DROPOUT, "dropout" in choice.options or mechanism.dropout > 0)
         if has_dropout and not (mechanism.takes("dropout") or getattr(module, OWN_DROPOUT)):
             undropped.add(choice.name)
+    model.base_model.register_forward_pre_hook(note_positions, with_kwargs=True)
     for part in model.modules():
         if isinstance(part, transformers.GPT2Model):
             part.register_forward_pre_hook(ask_for_weights, with_kwargs=True)

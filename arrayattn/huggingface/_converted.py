@@ -20,6 +20,7 @@ OWN_DROPOUT = "_arrayattn_own_dropout"  # set where the mechanism's rate replace
 REPLACES_ROPE = "_arrayattn_replaces_rope"
 WANTS_WEIGHTS = "arrayattn_output_attentions"
 _PASSED_DOWN = "arrayattn_inputs"
+_COUNTS_UP = "arrayattn_counts_up"
 
 
 def is_converted(module: torch.nn.Module) -> bool:
@@ -36,6 +37,12 @@ def lacks_window(name: str, window: int) -> Exception:
 def ask_for_weights(model: Any, args: Any, keywords: dict[str, Any]) -> Any:
     """GPT-2 keeps `output_attentions` from its attention function, so it goes by another name."""
     return args, keywords | {WANTS_WEIGHTS: keywords.get("output_attentions")}
+
+
+def note_positions(model: Any, args: Any, keywords: dict[str, Any]) -> Any:
+    """The model makes up the `position_ids` that it lacks, and a compiler could not tell."""
+    has_none = len(args) <= 1 and keywords.get("position_ids") is None
+    return args, keywords | {_COUNTS_UP: has_none}
 
 
 def before_forward(module: Any, args: Any, keywords: dict[str, Any]) -> Any:
@@ -74,10 +81,10 @@ def attend(
     if _PASSED_DOWN not in keywords or heads[1].shape[2] != length:
         raise RuntimeError("call a converted module itself, not its forward, and pass `cache=`")
     (x, cache), layer = keywords[_PASSED_DOWN], module.mechanism
-    times = keywords.get("position_ids") if layer.takes_times else None
-    if times is not None:
-        times = times.expand(batch, length)[..., None]
-    tokens = Tokens(*heads, x if layer.reads_input else None, times)
+    positions = keywords.get("position_ids") if layer.reads_positions else None
+    if positions is not None:
+        positions = positions.expand(batch, length)[..., None]
+    tokens = Tokens(*heads, x if layer.reads_input else None, positions)
 
     entry = None if cache is None else place_in(cache, module.layer_idx)
     earlier = 0 if entry is None else entry.get_seq_length()
@@ -85,18 +92,22 @@ def attend(
     options = _for_mechanism(module, options, heads[0], earlier + length)
     key_mask = options.pop("key_mask", None)
 
-    def inputs(tokens: Tokens, key_mask: Any) -> Options:
-        times = None if tokens.times is None else tokens.times[..., 0]
-        if not goes_on:
-            times = _unless_plain(layer, times, key_mask, options.get("segments"))
-        return options | {"key_mask": key_mask, "times": times}
+    def inputs(tokens: Tokens, key_mask: Any, state: DecodeState | None = None) -> Options:
+        positions = None if tokens.positions is None else tokens.positions[..., 0]
+        # A state takes positions in every call or in none, and a later one may need them.
+        if state is None and positions is not None and getattr(layer, "time_scale", 1) == 1:
+            is_known = keywords.get(_COUNTS_UP) and not goes_on
+            if is_known or _are_plain(layer, positions, key_mask, options.get("segments")):
+                positions = None
+        return options | {"key_mask": key_mask, "positions": positions}
 
     def for_each_query_head(x: torch.Tensor) -> torch.Tensor:
         group = query_heads // layer.heads
         return x if group == 1 else x.repeat_interleave(group, dim=1)
 
     def run(tokens: Tokens, key_mask: Any, state: DecodeState | None) -> torch.Tensor:
-        out = layer.attend(*tokens[:4], state=state, **inputs(tokens, key_mask))
+        q = tokens.q[:, :, -length:] if layer._has_position_table else tokens.q
+        out = layer.attend(q, *tokens[1:4], state=state, **inputs(tokens, key_mask, state))
         return for_each_query_head(out)
 
     weights = None
@@ -117,7 +128,8 @@ def attend(
     entry.is_croppable = layer.takes("dropout") and not has_window
     arrays = [*heads, *layer.parameters()]
     learns = layer.training or (torch.is_grad_enabled() and any(x.requires_grad for x in arrays))
-    return entry.attend(run, tokens, key_mask, may_decode=not learns), weights
+    may_decode = not (learns or layer._has_position_table)
+    return entry.attend(run, tokens, key_mask, may_decode), weights
 
 
 def _for_mechanism(module: Any, options: Options, q: torch.Tensor, keys: int) -> Options:
@@ -144,15 +156,18 @@ def _obstacle_to_decoding(options: Options) -> str:
     return "" if options["causal"] else "attention that is not causal"
 
 
-def _unless_plain(layer: Any, times: Any, key_mask: Any, segments: Any) -> Any:
-    """The times, unless they count up by one as the mechanism would. It is faster without."""
-    if times is None or cannot_read(times) or getattr(layer, "time_scale", 1) != 1:
-        return times
-    lead = times - torch.arange(times.shape[1], device=times.device)
+def _are_plain(layer: Any, positions: torch.Tensor, key_mask: Any, segments: Any) -> bool:
+    """Whether they count up by one as the mechanism would. It is faster without them."""
+    if cannot_read(positions):
+        return False
+    lead = positions - torch.arange(positions.shape[1], device=positions.device)
+    if layer._reads_absolute_positions:
+        is_off = lead != 0 if key_mask is None else (lead != 0) & key_mask
+        return segments is None and not is_off.any()
     if key_mask is not None:
         first = key_mask.expand_as(lead).int().argmax(dim=1, keepdim=True)
         lead = torch.where(key_mask, lead, lead.gather(1, first))
     jumps = lead.diff() != 0
     if segments is not None:
         jumps = jumps & (segments.diff() == 0)
-    return times if jumps.any() else None
+    return not jumps.any()

@@ -65,6 +65,9 @@ class Layer:
     _call_options: ClassVar[frozenset[str]]
     takes_times: ClassVar[bool] = False
     knows_positions: ClassVar[bool] = False  # so a model needs no position embedding
+    reads_positions: bool = False  # so `attend` takes them
+    _reads_absolute_positions: bool = False  # and not only their differences
+    _has_position_table: bool = False  # which needs every key's position, and so cannot decode
     reads_input: ClassVar[bool] = False  # beside q, k and v, so `attend` needs x
     has_penalty: ClassVar[bool] = False
     _starts: dict[str, Array]  # the starting values of the mechanism's own arrays
@@ -147,6 +150,10 @@ class Layer:
         """The mechanism's call on the heads, less the options that all share."""
         raise NotImplementedError
 
+    def _at_positions(self, call: BoundCall, positions: Array) -> BoundCall:
+        """The call with its tokens at those positions, for what `times` does not move."""
+        return call
+
     def _remember(self, call: BoundCall, state: DecodeState) -> None:
         """Add to the state whatever the next `_call` needs of this one."""
 
@@ -178,6 +185,7 @@ class Layer:
         times: Array | None = None,
         query_times: Array | None = None,
         start: int | DecodeState = 0,
+        positions: Array | None = None,
         **options: Any,
     ) -> BoundCall:
         """The call that `attend` makes. `start` is the first token's position, or the state."""
@@ -191,6 +199,9 @@ class Layer:
                 raise ValueError(f"{name} takes no {key}")
         if self.reads_input and x is None:
             raise ValueError(f"{name} needs x, the input that q was projected from")
+        if positions is not None:
+            self._check_positions(positions, k, context, start)
+            times = positions if times is None and self.takes_times else times
         key_mask, segments = given.get("key_mask"), given.get("segments")
         inputs = Inputs(x, context, key_mask, times, query_times, segments, start)
         check_inputs(name, inputs, takes_times=self.takes_times, symmetric=self.symmetric)
@@ -199,7 +210,21 @@ class Layer:
             (left, right), (own_left, own_right) = given["window"], own["window"]
             given["window"] = min(left, own_left), min(right, own_right)
         shared = {"causal": self.causal, "key_mask": None, "impl": self.impl}
-        return BoundCall(function, args, {**own, **shared, **given})
+        call = BoundCall(function, args, {**own, **shared, **given})
+        return call if positions is None else self._at_positions(call, positions)
+
+    def _check_positions(
+        self, positions: Array, k: Array, context: Array | None, start: int | DecodeState
+    ) -> None:
+        name, (batch, _, length, _) = type(self).__name__, k.shape
+        if not self.reads_positions:
+            raise ValueError(f"{name} reads no positions")
+        if (shape := tuple(positions.shape)) not in ((batch, length), (1, length), (length,)):
+            raise ValueError(f"positions has shape {shape}; expected {(batch, length)}")
+        if context is not None:
+            raise ValueError("positions are for self-attention, so there can be no context")
+        if self._has_position_table and isinstance(start, DecodeState):
+            raise ValueError(f"{name} has a table by position, so it cannot decode with positions")
 
     def _run(self, call: BoundCall, state: DecodeState | None) -> Array:
         function, args, options = call
@@ -229,9 +254,9 @@ class Layer:
             q: AGF takes it as its u. A `symmetric` layer ignores it.
             x: what q was projected from, for a layer that `reads_input`.
             state: decode, with every array holding the new tokens alone.
-            options: `times` and `query_times`; `context`, what k and v were projected from if that
-                is not x; and those that the layer `takes`, which override its own. None means
-                not given.
+            options: `times` and `query_times`; `positions`, (batch, length), for a layer that
+                `reads_positions`; `context`, what k and v were projected from if that is not x;
+                and those that the layer `takes`, which override its own. None means not given.
         """
         call = self.bind_heads(q, k, v, x, start=0 if state is None else state, **options)
         mixed = self._run(call, state)

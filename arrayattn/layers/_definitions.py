@@ -25,6 +25,7 @@ from arrayattn.layers._base import (
     shows_shared,
 )
 from arrayattn.layers._inputs import Inputs
+from arrayattn.layers._positions import ALIBI_RULES, by_pair, whole_positions
 from arrayattn_backends.problems import Array
 
 
@@ -57,7 +58,7 @@ class RoPE(Layer):
 
     _name = "rope"
     _call_options = call_options(softmax_attention) - {"query_start"}
-    takes_times = knows_positions = True
+    takes_times = knows_positions = reads_positions = True
 
     @shows_shared
     def __init__(
@@ -113,7 +114,7 @@ class ALiBi(Layer):
 
     _name = "alibi"
     _call_options = call_options(softmax_attention)
-    knows_positions = True
+    knows_positions = reads_positions = True
     slopes: Array
 
     @shows_shared
@@ -127,6 +128,10 @@ class ALiBi(Layer):
     def _call(self, q: Array, k: Array, v: Array, inputs: Inputs) -> BoundCall:
         options = {"alibi": self.slopes, "window": self.window}
         return BoundCall(softmax_attention, (q, k, v), options)
+
+    def _at_positions(self, call: BoundCall, positions: Array) -> BoundCall:
+        rule = ALIBI_RULES["softcap" in call.options, "bias" in call.options]
+        return BoundCall(rule, call.args, call.options | {"times": positions})
 
 
 class Linear(Layer):
@@ -192,6 +197,8 @@ class Scaled(Layer):
         letters = "kv" if flag("symmetric", symmetric) else "qkv"
         super().__init__(width, heads, letters, **shared)
         self.length = None if length is None else count("length", length)
+        self.reads_positions = length is not None
+        self._reads_absolute_positions = self._has_position_table = self.reads_positions
         shape = (heads,) if length is None else (heads, length, length)
         self._add_array("s", np.broadcast_to(0.0, shape), learned=True)
 
@@ -202,6 +209,17 @@ class Scaled(Layer):
                 raise ValueError(f"this layer's S has length {self.length}, not enough for {stop}")
             s = s[:, :stop, :stop]
         return BoundCall(scaled_attention, (q, k, v, s), {})
+
+    def _at_positions(self, call: BoundCall, positions: Array) -> BoundCall:
+        backend, size = backend_of(s=self.s), self.s.shape[1]
+        xp, at = backend.xp, whole_positions("Scaled", positions, call.options["key_mask"])
+        # An impossible position reads the NaN that follows S.
+        flat = xp.reshape(self.s, (self.heads, -1))
+        flat = xp.concat([flat, xp.zeros_like(flat[:, :1]) + xp.nan], axis=1)
+        fits = (at >= 0) & (at < size)
+        entries = at[:, :, None] * size + at[:, None, :]
+        s = by_pair(flat, xp.where(fits[:, :, None] & fits[:, None, :], entries, size * size))
+        return call._replace(args=(*call.args[:3], s))
 
 
 class AGF(Layer):

@@ -39,7 +39,7 @@ class RFA(Layer):
 
     _name = "rfa"
     _call_options = call_options(rfa_attention)
-    takes_times = knows_positions = True
+    takes_times = knows_positions = reads_positions = True
     _coupled: ClassVar[bool] = False
     _held: Dynamics | None = None
 

@@ -20,6 +20,7 @@ from arrayattn.layers._base import (
     shows_shared,
 )
 from arrayattn.layers._inputs import Inputs
+from arrayattn.layers._positions import by_lag, reads_indices, rule_at_positions, whole_positions
 from arrayattn.layers._sums import sums_in_documents
 from arrayattn_backends.problems import Array
 
@@ -73,6 +74,7 @@ class Rule(Layer):
     fixed: ClassVar[Sequence[str]] = ()
     knows_positions: ClassVar[Any] = _HasOmega()
     raw_omega: Array
+    _rule_at_positions: ClassVar[Any]
     _sources: ClassVar[dict[str, str]]  # for each token operand, the first with its `PerToken`
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -90,6 +92,11 @@ class Rule(Layer):
         cls._call_options = call_options(rule)
         cls.reads_input = bool(tokens)
         cls.takes_times = rule.takes_times or "omega" in cls.operands
+        placed = rule_at_positions(rule.recording)
+        cls._rule_at_positions = None if placed is None else staticmethod(placed)
+        cls.reads_positions = cls.takes_times or placed is not None
+        cls._reads_absolute_positions = reads_indices(rule.recording)
+        cls._has_position_table = "lag" in rule.operands.values()
 
     @classmethod
     def _numbers(cls) -> list[str]:
@@ -169,7 +176,10 @@ class Rule(Layer):
             if (source, of_context) not in projected:
                 tokens = inputs.context if of_context else inputs.x
                 projected[source, of_context] = self._per_token(source, tokens, inputs)
-            operands.append(projected[source, of_context])
+            values = projected[source, of_context]
+            # A model with its own cache gives x for every key, and the queries are the last.
+            is_longer = kind == "query" and values.shape[2] > q.shape[2]
+            operands.append(values[:, :, -q.shape[2] :] if is_longer else values)
         options: dict[str, Any] = {"window": self.window}
         if "omega" in self.operands:
             options |= {"omega": self.raw_omega, "rotate_values": self.rotate_values}
@@ -177,8 +187,20 @@ class Rule(Layer):
             options |= {"times": inputs.times, "query_times": inputs.query_times}
         return BoundCall(self.rule, (q, k, v, *operands), options)
 
+    def _at_positions(self, call: BoundCall, positions: Array) -> BoundCall:
+        if self._rule_at_positions is None:
+            return call
+        q, k, v, *operands = call.args
+        keys = whole_positions(type(self).__name__, positions, call.options["key_mask"])
+        queries = keys[:, keys.shape[1] - q.shape[2] :]
+        for place, kind in enumerate(self.rule.operands.values()):
+            if kind == "lag":
+                operands[place] = by_lag(operands[place], queries, keys)
+        args = (q, k, v, *operands, queries[:, None, :], keys[:, None, :])
+        return BoundCall(self._rule_at_positions, args, call.options)
+
     def _remember(self, call: BoundCall, state: DecodeState) -> None:
-        for name, values in zip(self.rule.operands, call.args[3:], strict=True):
+        for name, values in zip(self.rule.operands, call.args[3:], strict=False):
             if self._sources.get(name) == name and self.operands[name].cumulative:
                 # As a run of tokens, so that `select` and `truncate` treat it like the keys.
                 window, backend = call.options["window"], backend_of(values=values)

@@ -94,14 +94,38 @@ class Forgetting(RuleAttention):
     operands = dict.fromkeys(["before", "upto"], PerToken(lambda xp, z: -(z**2), cumulative=True))
 
 
+@aa.score_rule(rate="head")
+def indexed(xp, pair, rate):
+    """It reads a position, and a difference of two."""
+    return pair.score + xp.cos(pair.key_index * 1.0) - rate * (pair.query_index - pair.key_index)
+
+
+class Indexed(RuleAttention):
+    rule = indexed
+    operands = {"rate": 0.5}  # noqa: RUF012
+
+
+@aa.score_rule(table="lag", heat="query")
+def heated(xp, pair, table, heat):
+    return heat * (pair.score + table) - 0.3 * xp.abs(pair.lag)
+
+
+class Heated(RuleAttention):
+    rule = heated
+    operands = {"table": np.arange(9) % 3, "heat": PerToken(start=1.0)}  # noqa: RUF012
+
+
 OWN = {"gated": Gated, "fading": Fading, "tabled": Tabled, "forgetting": Forgetting}
+OWN |= {"indexed": Indexed, "heated": Heated}
 
 
 def converted(kind, attention, **changes):
     """A tiny model with mechanisms that have moved from their starting values."""
     plain = {"scale_attn_by_inverse_layer_idx": False} if kind == "gpt2" else {}
     with warnings.catch_warnings(action="ignore"):
-        model = huggingface.convert(tiny(kind, **plain | changes), attention, layers=OWN)
+        model = huggingface.convert(
+            tiny(kind, **plain | changes), attention, layers=OWN, describe=False
+        )
     for name, weight in model.named_parameters():
         if ".mechanism." in name:
             weight.data += 0.2 * torch.randn_like(weight)

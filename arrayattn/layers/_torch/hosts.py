@@ -11,8 +11,8 @@ from torch.nn import functional
 
 from arrayattn._routing.dispatch import backend_of
 from arrayattn.analysis import attention_weights
+from arrayattn.layers._definitions import Scaled
 from arrayattn.layers._masks import HIDDEN, mask_options
-from arrayattn.layers._rules import Rule
 from arrayattn.layers._torch.module import TorchLayer
 
 
@@ -46,8 +46,10 @@ class ConvertedMultiheadAttention(nn.MultiheadAttention):
     def check(module: nn.MultiheadAttention, layer: TorchLayer) -> None:
         name = type(layer).__name__
         needs_tokens = layer.symmetric or layer.reads_input
-        has_table = isinstance(layer, Rule) and "lag" in layer.rule.operands.values()
-        reads_positions = layer.knows_positions or layer.takes_times or has_table
+        # Scaled Attention's S has rows and columns for such keys too.
+        reads_positions = layer.knows_positions or (
+            layer.reads_positions and not isinstance(layer, Scaled)
+        )
         if (module.bias_k is not None or module.add_zero_attn) and (
             needs_tokens or reads_positions or getattr(layer, "window", None)
         ):
