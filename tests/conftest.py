@@ -11,6 +11,7 @@ import pytest
 
 # On a GPU, MLX would otherwise multiply float32 matrices at a lower precision.
 os.environ.setdefault("MLX_ENABLE_TF32", "0")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")  # for sharded arrays
 pytest.register_assert_rewrite("tests.backends", "tests.libraries", "tests.rules.rule_calls")
 
 from tests.backends import Backend  # noqa: E402

@@ -1,5 +1,9 @@
 """What tracing by JAX could break: small programs, linear memory, and a state that changes."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -72,3 +76,27 @@ def test_decoding_refuses_to_be_traced(transform):
     with pytest.raises(RuntimeError, match=r"jax\.jit"):
         step(jax.numpy.ones((2, 1, 4)))
     assert state.length == 0
+
+
+ON_ONE_CORE = """
+import os
+
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+import jax
+import arrayattn as aa
+
+step = jax.jit(jax.value_and_grad(lambda x: aa.softmax_attention(x, x, x, window=(1, 0)).sum()))
+x = jax.numpy.ones((1, 8, 1024, 64))
+for _ in range(8):
+    x = x - step(x)[1] / 16
+print(x[0, 0, 500, 0])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs sched_setaffinity")
+def test_a_training_loop_ends_on_one_core():
+    """There JAX's thread pool has one thread, which the kernel's callback occupies."""
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
+    command = [sys.executable, "-c", ON_ONE_CORE]
+    printed = subprocess.check_output(command, env=environment, timeout=120)
+    assert float(printed) == 0.5

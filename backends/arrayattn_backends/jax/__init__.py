@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,6 +11,12 @@ import numpy as np
 
 from arrayattn_backends.jax.autodiff import run_differentiable
 from arrayattn_backends.jax.host import HostKernel
+from arrayattn_backends.jax.sharding import (
+    is_in_shard_map,
+    placed_like,
+    varying_like,
+    without_explicit_axes,
+)
 from arrayattn_backends.problems import Array
 from arrayattn_backends.protocols import Arrays, Backend, Kernel, Task
 from arrayattn_backends.standard import StandardBackend
@@ -34,6 +41,12 @@ class JaxBackend(StandardBackend):
     def widest_float(self, x: Array) -> Any:
         return jax.dtypes.canonicalize_dtype(jnp.float64)
 
+    def from_numpy(self, host: Array, like: Array, dtype: Any = None) -> Array:
+        x = jnp.asarray(host, dtype=dtype)
+        # What is not a result for the tokens of `like` stays free to follow its operands.
+        is_result = x.shape[:3] == like.shape[:3] and not self.tracks_gradients([x, like])
+        return placed_like(x, like) if is_result else x
+
     def to_numpy(self, x: Array) -> Array:
         return np.asarray(x, dtype=np.float32 if x.dtype == jnp.bfloat16 else None)
 
@@ -43,6 +56,8 @@ class JaxBackend(StandardBackend):
     def scan(
         self, step: Callable[[Any, Any], Any], carry: Any, inputs: Any, reverse: bool = False
     ) -> tuple[Any, Any]:
+        if is_in_shard_map():  # the carry must start with the type that a step gives it
+            carry = varying_like(carry, step(carry, jax.tree.map(lambda x: x[0], inputs)))
         # Without the checkpoint, JAX's own backward would keep every step's work.
         return jax.lax.scan(jax.checkpoint(step, prevent_cse=False), carry, inputs, reverse=reverse)
 
@@ -71,6 +86,11 @@ class JaxBackend(StandardBackend):
         return (_HOST_KERNEL,)
 
     def run(self, task: Task, arrays: Arrays) -> Sequence[Array]:
+        return without_explicit_axes(partial(self._run, task), arrays)
+
+    def _run(self, task: Task, arrays: Arrays) -> Sequence[Array]:
+        # Going back, this sums the gradient of an array that a `shard_map`'s devices share.
+        arrays = dict(zip(arrays, varying_like([*arrays.values()], arrays), strict=True))
         if not self.tracks_gradients(arrays.values()):
             return task.output(arrays)
         if task.impl == "portable":

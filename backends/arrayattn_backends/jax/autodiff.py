@@ -10,6 +10,7 @@ from typing import Any
 import jax
 from jax.custom_derivatives import SymbolicZero
 
+from arrayattn_backends.jax.sharding import varying_like
 from arrayattn_backends.problems import Array
 from arrayattn_backends.protocols import Arrays, Task
 
@@ -47,7 +48,7 @@ def run_differentiable(task: Task, arrays: Arrays) -> Sequence[Array]:
             results = traceable.forward(named(inputs))
             return traceable.backward(named(inputs), results, cotangents, list(wanted))
 
-        gradients = _with_twin(compute, trace)(inputs, results, cotangents)
+        gradients = varying_like(_with_twin(compute, trace)(inputs, results, cotangents), inputs)
         return tuple(map(dict(zip(wanted, gradients, strict=True)).get, names))
 
     function = jax.custom_vjp(lambda *inputs: tuple(task.output(named(inputs))))

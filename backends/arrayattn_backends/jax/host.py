@@ -9,8 +9,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
 
 from arrayattn_backends.cpu import CpuKernel
+from arrayattn_backends.jax.sharding import is_spread, varying_like
 from arrayattn_backends.problems import (
     Array,
     Attended,
@@ -65,9 +67,17 @@ def _call(work: Callable[..., Any], shapes: Any, *records: Any) -> Any:
         with np.errstate(all="ignore"):
             return jax.tree.map(_summed, work(*jax.tree.unflatten(structure, filled)), shapes)
 
+    def fill(_: Any, buffers: Any, arrays: dict[int, Array]) -> None:
+        jax.tree.map(lambda to, x: np.copyto(np.asarray(to), x), buffers, on_host(arrays))
+
     if any(isinstance(x, jax.core.Tracer) for x in arrays.values()):
-        return jax.pure_callback(on_host, shapes, arrays, vmap_method="sequential")
-    return jax.device_put(on_host(arrays))  # a callback would be compiled for each call
+        # Not pure_callback: it queues copies of its inputs on the thread pool that it is running
+        # on, and so waits for ever if that has one thread.
+        found = buffer_callback(fill, shapes, vmap_method="sequential")(arrays)
+        return varying_like(found, arrays)
+    # A callback would be compiled for each call.
+    device = next((x.devices().pop() for x in arrays.values() if x.committed), None)
+    return jax.device_put(on_host(arrays), device)
 
 
 def _shaper(data: Array) -> Callable[..., Any]:
@@ -80,6 +90,8 @@ class HostKernel:
     compiled_on_use, has_backward, turns_as_it_reads, pursuit = False, True, False, None
 
     def refusal(self, problem: Pairwise | Factorised) -> str | None:
+        if is_spread(problem):
+            return "the arrays lie on several devices, and a kernel serves one: use jax.shard_map"
         return _CPU_KERNEL.refusal(problem)
 
     def pairwise_forward(self, problem: Pairwise) -> Attended:
