@@ -119,7 +119,26 @@ def test_mlx_draws_a_seed_or_checkpoints_with_a_given_one():
         return np.array(mx.grad(function)(mx.linspace(-1, 1, 72).reshape(2, 9, 4)))
 
     assert_close(gradient(loss, 0), gradient(loss, 0), 0)
-    # mx.checkpoint draws again for the backward, for MLX's own dropout too.
     seeded = partial(loss, seed=7)
     assert_close(gradient(mx.checkpoint(seeded), 0), gradient(seeded, 1), 1e-6)
     assert not np.allclose(gradient(loss, 0), gradient(loss, 1))
+
+    def drawing_outside(x):
+        return mx.checkpoint(loss)(x, mx.array(7))
+
+    assert_close(gradient(drawing_outside, 0), gradient(seeded, 1), 1e-6)
+    with pytest.raises(RuntimeError, match=r"mx\.checkpoint.*seed="):
+        gradient(mx.checkpoint(loss), 0)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_an_mlx_layer_refuses_to_drop_anew_under_a_checkpoint(compiled):
+    mx, nn = pytest.importorskip("mlx.core"), pytest.importorskip("mlx.nn")
+    layer = pytest.importorskip("arrayattn.layers.mlx").LAYERS["rope"](8, 2, dropout=0.5)
+    gradient = mx.grad(lambda x: nn.utils.checkpoint(layer)(x).square().sum())
+    x = mx.linspace(-1, 1, 40).reshape(1, 5, 8)
+    layer.eval()
+    assert_close(gradient(x), mx.grad(lambda x: layer(x).square().sum())(x), 1e-6)
+    layer.train()
+    with pytest.raises(RuntimeError, match=r"mx\.checkpoint"):
+        (mx.compile(gradient) if compiled else gradient)(x)

@@ -22,6 +22,17 @@ def _gpu_is_default() -> bool:
     return bool(mx.default_device().type == mx.DeviceType.gpu)
 
 
+def _is_traced(x: Array) -> bool:
+    """Whether a transform follows this array, which is not yet computed."""
+    try:
+        mx.async_eval(x)  # MLX's one sign of a trace, and it does not wait
+    except ValueError as error:
+        if "transformation" not in str(error):
+            raise
+        return True
+    return False
+
+
 class MlxBackend(StandardBackend):
     def __init__(self, chains_tiles: bool = True) -> None:
         super().__init__("mlx", xp, mx.array)
@@ -55,6 +66,13 @@ class MlxBackend(StandardBackend):
             return None
 
     def random_seed(self, like: Array) -> Array | None:
+        # Only while it goes backward does MLX follow even an array that is made from no input.
+        if _is_traced(mx.zeros(1, stream=mx.cpu)):
+            raise RuntimeError(
+                "mx.checkpoint repeats this call for the backward pass, where dropout would draw "
+                "another mask and give its gradients: pass a seed= that is drawn outside the "
+                "checkpoint, or keep a layer that has dropout out of it"
+            )
         return mx.random.randint(0, 2**16, (2, 2)).astype(mx.uint16).view(mx.int32)[:, 0]
 
     def scope(self, like: Array) -> AbstractContextManager[Any]:
@@ -73,15 +91,11 @@ class MlxBackend(StandardBackend):
         return MlxBackend(chains_tiles=False)
 
     def uncompiled(self, function: Callable[..., Array], like: Array) -> Callable[..., Array]:
-        try:
-            mx.async_eval(like)  # MLX's one sign of a trace, and it does not wait
-        except ValueError as error:
-            if "transformation" not in str(error):
-                raise
+        if _is_traced(like):
             raise RuntimeError(
                 "decoding changes its state in place, and mx.compile would replay the first step: "
                 "call it outside MLX's transforms"
-            ) from None
+            )
         return function
 
     def kernels(self, like: Array) -> Sequence[Kernel] | str:
