@@ -52,7 +52,7 @@ def distrust(
             found = failure(kernel, backend, problem, wanted)
             _failures[key] = found and f"the kernel for {variant} failed its first use: {found}"
             if found:
-                advice = 'impl="auto" takes the portable path instead'
+                advice = 'impl="auto" takes another path instead'
                 warnings.warn(f"{_failures[key]}\n{advice}", RuntimeWarning, stacklevel=2)
         return _failures[key]
 

@@ -75,7 +75,10 @@ def samples(
                 form = form._replace(**change)
         return form
 
-    first = changed(_form_of(model), [{"width": x, "value_width": x} for x in _WIDTHS])
+    first = _form_of(model)
+    if not runs_alike(on_device(first).problem):  # a band that hid nothing of the model's keys
+        first = changed(first, [{"left": None}, {"left": None, "right": None}])
+    first = changed(first, [{"width": x, "value_width": x} for x in _WIDTHS])
     narrower = {"width": max(first.width - 2, 2), "value_width": max(first.value_width - 2, 2)}
     busy: list[dict[str, Any]] = [narrower, {"key_heads": 1}, {"key_mask": True}]
     if isinstance(model, Factorised):

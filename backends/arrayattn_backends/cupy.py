@@ -56,6 +56,15 @@ class CupyBackend(StandardBackend):
         return ", ".join([cupy.__version__, *names])
 
 
+def _finfo(dtype: Any) -> Any:
+    """NumPy's knows bfloat16 only from ml_dtypes 0.7 on."""
+    if cupy.dtype(dtype).name != "bfloat16":
+        return cupy.finfo(dtype)
+    import ml_dtypes  # where the type comes from
+
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+
+
 # The compatibility layer's sign assigns through a mask, which waits for the GPU.
-_NAMESPACE = SimpleNamespace(**{**vars(array_api_compat.cupy), "sign": cupy.sign})
+_NAMESPACE = SimpleNamespace(**{**vars(array_api_compat.cupy), "sign": cupy.sign, "finfo": _finfo})
 BACKEND: Backend = CupyBackend("cupy", _NAMESPACE, cupy.ndarray)

@@ -1,4 +1,4 @@
-"""What the CuPy adapter decides about devices, against a stand-in for CuPy with two GPUs."""
+"""What the CuPy adapter decides about devices and dtypes, against a stand-in with two GPUs."""
 
 import contextlib
 import runpy
@@ -43,3 +43,16 @@ def test_an_array_off_the_current_device_is_refused(adapter):
 def test_a_scope_reaches_a_gpu_that_is_not_the_current_one(adapter):
     with adapter.scope(on_gpu(1)):
         assert adapter.from_numpy(np.ones(3), on_gpu(1)).device.id == 1
+
+
+def test_bfloat16_has_limits_where_numpy_does_not_know_them(adapter, monkeypatch):
+    bfloat16 = np.dtype(pytest.importorskip("ml_dtypes").bfloat16)
+
+    def as_with_ml_dtypes_0_6(dtype):
+        if dtype == bfloat16:
+            raise ValueError("not inexact")
+        return np.finfo(dtype)
+
+    monkeypatch.setattr(sys.modules["cupy"], "finfo", as_with_ml_dtypes_0_6)
+    assert float(adapter.xp.finfo(bfloat16).eps) == 2**-7
+    assert float(adapter.xp.finfo(np.float16).eps) == 2**-10

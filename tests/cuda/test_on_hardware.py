@@ -1,5 +1,7 @@
 """What only a GPU can show: real streams, a second device, and arrays past 2³¹ elements."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -34,13 +36,39 @@ def test_a_device_that_is_not_the_current_one(attend):
     assert_close(out.cpu(), attend(x, x, x, impl="portable"), TOLERANCE["float32"])
 
 
-@both_engines
-def test_more_than_two_to_the_31_elements(attend):
+@pytest.mark.parametrize(
+    ("attend", "options", "path"),
+    [
+        (aa.softmax_attention, {"window": (900, 900)}, "cuda"),
+        (aa.softmax_attention, {}, "torch.sdpa"),
+        (aa.linear_attention, {}, "cuda"),
+    ],
+)
+def test_more_than_two_to_the_31_elements(attend, options, path):
+    attend, explain = partial(attend, **options), partial(aa.explain, attend, **options)
     if torch.cuda.mem_get_info()[0] < 30 * 2**30:
         pytest.skip("needs 30 GiB of free GPU memory")
     x = torch.randn(2**15 + 1, 1, 1024, 64, device="cuda", dtype=torch.bfloat16)
+    assert explain(x, x, x).path == path
     found = attend(x, x, x, impl="fused")[-1].float().cpu()
     last = x[-1].float().cpu()
     del x
     torch.cuda.empty_cache()
     assert_close(found, attend(last, last, last, impl="portable"), TOLERANCE["bfloat16"])
+
+
+@pytest.mark.parametrize(("batch", "path"), [(65_535, "torch.sdpa"), (65_536, "cuda")])
+def test_more_batch_items_than_torchs_launch_has_room_for(batch, path):
+    x = torch.randn(batch, 1, 3, 8, device="cuda", dtype=torch.float16)
+    assert aa.explain(aa.softmax_attention, x, x, x).path == path
+    expected = aa.softmax_attention(*[x.float().cpu()] * 3)
+    assert_close(aa.softmax_attention(x, x, x).cpu(), expected, TOLERANCE["float16"])
+
+
+def test_a_decoded_token_takes_the_flash_kernel_and_not_cudnn():
+    x = torch.randn(1, 8, 300, 64, device="cuda", dtype=torch.bfloat16)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        aa.softmax_attention(x[:, :, -1:], x, x, causal=True)
+    names = " ".join(event.name for event in profile.events())
+    assert "flash_attention" in names
+    assert "cudnn" not in names

@@ -1,17 +1,22 @@
-"""Torch's own attention as a kernel, for plain softmax on an NVIDIA GPU when no backward follows.
+"""Torch's flash attention as a kernel, for plain softmax on an NVIDIA GPU when no backward follows.
 
 Its backward adds with atomics, and rebuilds the weights from a rounded log-sum-exp. So it would not
 repeat bit for bit, nor bear large logits, and a call that wants gradients stays on our kernels.
 """
 
 import math
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch.backends.cuda import SDPAParams, can_use_flash_attention
 
 from arrayattn_backends.formulas.graph import DOT
 from arrayattn_backends.problems import Attended, Factorised, Pairwise
+
+# Not `scaled_dot_product_attention`: on an H100 that prefers cuDNN, which plans anew for each
+# length. Nor `sdpa_kernel` around it, which would change the choice for every thread.
+_flash_attention = torch.ops.aten._scaled_dot_product_flash_attention
+_LONGEST_GRID_SIDE = 2**16 - 1  # its launch has the batch along one side, and the heads along one
 
 
 def _is_causal(problem: Pairwise) -> bool | None:
@@ -26,10 +31,29 @@ def _is_causal(problem: Pairwise) -> bool | None:
     return True if start + problem.right == 0 and queries == keys else None
 
 
+class Variant(NamedTuple):
+    dtype: torch.dtype
+    width: int
+    is_causal: bool
+    device: torch.device
+
+    def __str__(self) -> str:
+        form = "causal" if self.is_causal else "whole"
+        return (
+            f"torch's flash attention, {form}, {self.dtype}, width {self.width}, on {self.device}"
+        )
+
+
 class FlashAttention:
     name = "torch.sdpa"
-    compiled_on_use = has_backward = turns_as_it_reads = False
+    compiled_on_use = True  # by torch's makers, in fact, but it is checked in the same way
+    has_backward = turns_as_it_reads = False
     pursuit = None
+    error: type[Exception] = RuntimeError
+
+    def variant(self, problem: Pairwise) -> Variant:
+        q = problem.q
+        return Variant(q.dtype, q.shape[3], bool(_is_causal(problem)), q.device)
 
     def refusal(self, problem: Pairwise | Factorised) -> str | None:
         if not isinstance(problem, Pairwise) or not _is_plain(problem):
@@ -38,21 +62,15 @@ class FlashAttention:
             return "torch's flash kernel is used only for an output that needs no gradient"
         q, k, v = problem[:3]
         is_causal, shares_heads = bool(_is_causal(problem)), k.shape[1] != q.shape[1]
-        # Otherwise torch might choose a path whose memory is quadratic.
+        if max(q.shape[:2]) > _LONGEST_GRID_SIDE:
+            return f"torch's flash kernel takes up to {_LONGEST_GRID_SIDE} batch items or heads"
         if not can_use_flash_attention(SDPAParams(q, k, v, None, 0.0, is_causal, shares_heads)):
             return "torch's flash kernel does not take this dtype, shape or layout"
         return None
 
     def pairwise_forward(self, problem: Pairwise) -> Attended:
         q, k, v = (x.detach() for x in problem[:3])
-        out = torch.nn.functional.scaled_dot_product_attention(
-            q,
-            k,
-            v,
-            is_causal=bool(_is_causal(problem)),
-            scale=problem.scale,
-            enable_gqa=k.shape[1] != q.shape[1],
-        )
+        out = _flash_attention(q, k, v, is_causal=bool(_is_causal(problem)), scale=problem.scale)[0]
         unknown = q.new_full((), math.nan, dtype=torch.float32).expand(q.shape[:3])
         return Attended(out, unknown, unknown)
 
@@ -77,5 +95,5 @@ def _is_plain(problem: Pairwise) -> bool:
 
 def _is_aligned(x: torch.Tensor) -> bool:
     """The flash kernel reads 16 bytes at a time, and torch does not check that it can."""
-    steps = [x.storage_offset(), *x.stride()[:3]]
+    steps = [x.storage_offset(), *x.stride()[:3], x.shape[3]]
     return all(step * x.itemsize % 16 == 0 for step in steps)
