@@ -57,8 +57,8 @@ def _attend(
     **others: Any,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     refuse_unsupported(module, others)
-    converted = _converted.is_converted(module)
-    held = _converted.masked_keys(attention_mask, key) if converted else key.shape[-2]
+    has_own_cache = _converted.has_own_cache(module)
+    held = _converted.masked_keys(attention_mask, key) if has_own_cache else key.shape[-2]
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     options, keys = mask_options(attention_mask, query, held, causal, sliding_window)
     if cu_seq_lens_q is not None:
@@ -74,21 +74,19 @@ def _attend(
         # Rotations leave q and k in float32 beside a narrow v.
         narrow = torch.get_autocast_dtype(query.device.type)
         query, key, value = query.to(narrow), key.to(narrow), value.to(narrow)
-    if converted:
-        module.mechanism.impl = impl
-        out, weights = _converted.attend(
-            module, (query, key, value), options | {"dropout": dropout}, others, wants_weights
-        )
-        return out.transpose(1, 2).contiguous(), weights
-
-    if keys < held:
+    if keys < key.shape[-2]:
         key, value = key[..., :keys, :], value[..., :keys, :]
-    options = with_dropout(options, dropout, query)
-    if hasattr(module, RECORDER):
-        getattr(module, RECORDER)(query, key, value, **options)
-    out = softmax_attention(query, key, value, impl=impl, **options)
-    weights = None
-    if wants_weights:
-        weights = attention_weights(softmax_attention, query, key, value, **options)
+    if _converted.is_converted(module):
+        options["dropout"] = dropout
+        heads = query, key, value
+        out, weights = _converted.attend(module, heads, options, others, wants_weights, impl)
+    else:
+        options = with_dropout(options, dropout, query)
+        if hasattr(module, RECORDER):
+            getattr(module, RECORDER)(query, key, value, **options)
+        out, weights = softmax_attention(query, key, value, impl=impl, **options), None
+        if wants_weights:
+            weights = attention_weights(softmax_attention, query, key, value, **options)
+    if weights is not None:
         weights = torch.nn.functional.pad(weights, (0, held - keys))
     return out.transpose(1, 2).contiguous(), weights

@@ -148,7 +148,10 @@ def place_in(cache: Any, index: int) -> MechanismCache:
         layers.append(cache_utils.DynamicLayer())
     if not isinstance(layers[index], MechanismCache):
         if layers[index].get_seq_length():
-            raise ValueError(f"the cache's layer {index} holds keys that were not made by this one")
+            raise ValueError(
+                f"the cache's layer {index} holds keys that were not made by this one. Of the "
+                'converted layers only "softmax" can take them, as prefix tuning needs'
+            )
         layers[index] = MechanismCache()
     entry: MechanismCache = layers[index]
     return entry

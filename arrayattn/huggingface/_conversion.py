@@ -10,12 +10,14 @@ from typing import Any, TypeVar
 import torch
 import transformers
 
+from arrayattn.huggingface._adapters import watch
 from arrayattn.huggingface._attention import add_to_tables
 from arrayattn.huggingface._converted import (
     OWN_DROPOUT,
     REPLACES_ROPE,
     ask_for_weights,
     before_forward,
+    freeze_unused_queries,
     is_converted,
     lacks_window,
     note_positions,
@@ -35,6 +37,7 @@ _ADVICE = "converted by arrayattn: open it with arrayattn.huggingface.load"
 MARK = "needs_arrayattn_huggingface_load"
 
 add_to_tables("auto")  # for a converted model that is unpickled in a new process
+torch.nn.modules.module.register_module_module_registration_hook(watch)
 
 
 def convert(
@@ -133,14 +136,6 @@ def _note(choice: Choice | None, family: Family, replaces_rope: bool) -> str:
     return f"{choice.name}, with {own}the model's {positions}"
 
 
-def freeze_unused_queries(model: Any) -> None:
-    """Symmetric mechanisms read no query, and DDP waits for the gradient of every live weight."""
-    query = FAMILIES[model.config.model_type].query
-    for module in model.modules():
-        if query and is_converted(module) and module.mechanism.symmetric:
-            getattr(module, query).requires_grad_(False)
-
-
 def _saved_name(choice: Choice) -> str:
     """A user's class may be called RPC, and must not come back as ours."""
     is_taken = choice.name == "keep" or LAYERS.get(choice.name, choice.layer) is not choice.layer
@@ -158,6 +153,11 @@ def _self_attentions(model: Any) -> list[Any]:
         raise NotImplementedError(f"convert takes {', '.join(FAMILIES)} models, not {kind}")
     if any(map(is_converted, model.modules())):
         raise ValueError("this model is already converted")
+    if hasattr(model, "peft_config"):
+        raise ValueError(
+            "this model has an adapter, which would be saved without the mechanisms: merge it, "
+            "or add it after you convert"
+        )
     if model.config.output_attentions:
         raise ValueError(
             "Transformers allows output_attentions in a config only with eager attention: set it "

@@ -12,9 +12,11 @@ from arrayattn import DecodeState
 from arrayattn.analysis import attention_weights
 from arrayattn.huggingface._cache import Tokens, place_in
 from arrayattn.huggingface._masks import Pattern
-from arrayattn.huggingface._models import NAMES
+from arrayattn.huggingface._models import FAMILIES, NAMES
 from arrayattn.huggingface._options import Options, cannot_read, with_dropout
 from arrayattn.layers._base import Layer
+from arrayattn.layers._torch.module import TorchLayer
+from arrayattn.layers.torch import SoftmaxAttention
 
 OWN_DROPOUT = "_arrayattn_own_dropout"  # set where the mechanism's rate replaces the model's
 REPLACES_ROPE = "_arrayattn_replaces_rope"
@@ -24,7 +26,36 @@ _COUNTS_UP = "arrayattn_counts_up"
 
 
 def is_converted(module: torch.nn.Module) -> bool:
-    return isinstance(getattr(module, "mechanism", None), Layer)
+    return REPLACES_ROPE in vars(module)
+
+
+def mechanism_of(module: Any) -> Any:
+    """The layer that runs. PEFT may have put a wrapper there, with a copy for each adapter."""
+    held = module.mechanism
+    if isinstance(held, Layer):
+        return held
+    # PEFT hands them to the wrapper's own forward, which never runs, through a hook.
+    if any("adapter_names" in getattr(x, "keywords", ()) for x in held._forward_pre_hooks.values()):
+        raise NotImplementedError(
+            "adapter_names cannot mix adapters in a batch, since each has its own mechanisms"
+        )
+    return held.attend.__self__
+
+
+def freeze_unused_queries(model: Any) -> None:
+    """Symmetric mechanisms read no query, and DDP waits for the gradient of every live weight."""
+    for module in filter(is_converted, model.modules()):
+        query = FAMILIES[module.config.model_type].query
+        if query and module.mechanism.symmetric:
+            getattr(module, query).requires_grad_(False)
+
+
+def has_own_cache(module: Any) -> bool:
+    """Plain softmax needs only keys and values, so it uses the model's cache, whoever filled it."""
+    if not is_converted(module):
+        return False
+    layer = mechanism_of(module)
+    return type(layer) is not SoftmaxAttention or layer.symmetric or layer.window is not None
 
 
 def lacks_window(name: str, window: int) -> Exception:
@@ -52,7 +83,8 @@ def before_forward(module: Any, args: Any, keywords: dict[str, Any]) -> Any:
             "skip its mechanisms: call model.set_attn_implementation(arrayattn.huggingface."
             "register())"
         )
-    x, cache = args[0] if args else keywords["hidden_states"], keywords.get("cache")
+    x = args[0] if args else keywords["hidden_states"]
+    cache = keywords.get("cache") if has_own_cache(module) else None
     keywords = keywords | {_PASSED_DOWN: (x, cache)}
     if cache is not None:
         keywords["cache"] = None
@@ -75,12 +107,19 @@ def attend(
     options: Options,
     keywords: dict[str, Any],
     wants_weights: bool,
+    impl: str,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The mechanism's (B, H, N, D) output, and its weights on request."""
     batch, query_heads, length, _ = heads[0].shape
-    if _PASSED_DOWN not in keywords or heads[1].shape[2] != length:
+    held = heads[1].shape[2]
+    if _PASSED_DOWN not in keywords or (held != length and has_own_cache(module)):
         raise RuntimeError("call a converted module itself, not its forward, and pass `cache=`")
-    (x, cache), layer = keywords[_PASSED_DOWN], module.mechanism
+    (x, cache), layer = keywords[_PASSED_DOWN], mechanism_of(module)
+    layer.impl = impl
+    if layer.has_penalty:
+        for other in module.mechanism.modules():  # other adapters' are from earlier passes
+            if isinstance(other, TorchLayer):
+                other._last_penalty = None
     positions = keywords.get("position_ids") if layer.reads_positions else None
     if positions is not None:
         positions = positions.expand(batch, length)[..., None]
@@ -89,7 +128,7 @@ def attend(
     entry = None if cache is None else place_in(cache, module.layer_idx)
     earlier = 0 if entry is None else entry.get_seq_length()
     goes_on = earlier > 0
-    options = _for_mechanism(module, options, heads[0], earlier + length)
+    options = _for_mechanism(module, options, heads[0], earlier + held)
     key_mask = options.pop("key_mask", None)
 
     def inputs(tokens: Tokens, key_mask: Any, state: DecodeState | None = None) -> Options:
@@ -133,7 +172,7 @@ def attend(
 
 
 def _for_mechanism(module: Any, options: Options, q: torch.Tensor, keys: int) -> Options:
-    layer = module.mechanism
+    layer = mechanism_of(module)
     # One new token sees the same keys whether or not its mask is called causal.
     options = {"causal": layer.causal and q.shape[2] == 1} | options
     if not layer.takes("scale"):

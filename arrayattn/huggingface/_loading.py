@@ -7,7 +7,8 @@ from typing import Any
 import transformers
 
 from arrayattn.huggingface._attention import register
-from arrayattn.huggingface._conversion import FORMAT, MARK, freeze_unused_queries, install
+from arrayattn.huggingface._conversion import FORMAT, MARK, install
+from arrayattn.huggingface._converted import freeze_unused_queries
 from arrayattn.huggingface._models import FAMILIES, NAMES
 from arrayattn.layers._choices import parse_conversion, with_own
 from arrayattn.layers._migration import knew_positions

@@ -137,6 +137,8 @@ def assert_same_text(found, expected):
         ("gpt2", "keep/agf"),
         ("mistral", "rfa/keep"),
         ("mistral", "keep/alibi"),
+        ("mistral", "softmax/rfa"),
+        ("mistral", "tabled/softmax"),
         ("qwen2", "agf/rope"),
     ],
 )
@@ -166,6 +168,14 @@ def test_assisted_generation_takes_wrong_guesses_back(attention):
     model, real = converted("llama", attention), LEFT_PADDED[:1]
     assisted = generate(model, TOKENS[:1], real, assistant_model=tiny("llama", hidden_size=16))
     assert_same_text(assisted, generate(model, TOKENS[:1], real))
+
+
+def test_only_plain_softmax_generates_from_a_static_cache():
+    with pytest.raises(NotImplementedError, match="StaticCache"):
+        generate(converted("llama", "softmax:window=(2,0)"), cache_implementation="static")
+    model = converted("llama", "softmax")
+    static = generate(model, cache_implementation="static")
+    assert_same_text(static, generate(model, use_cache=False))
 
 
 def test_what_a_cache_cannot_do_is_refused():
