@@ -33,6 +33,11 @@ def nonzero(xp: Any, total: Array) -> Array:
     return xp.where(total == 0, 1.0, total)
 
 
+def pulled(xp: Any, cotangent: Array, x: Array) -> Array:
+    """cotangent·x, and zero where the cotangent is, whatever x holds."""
+    return cotangent * xp.where((cotangent == 0) & ~xp.isfinite(x), 0.0, x)
+
+
 def sigmoid(xp: Any, x: Array) -> Array:
     # The standard has no sigmoid or softmax, but a library's own takes one pass.
     return xp.sigmoid(x) if hasattr(xp, "sigmoid") else 0.5 + 0.5 * xp.tanh(0.5 * x)

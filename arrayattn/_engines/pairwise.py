@@ -1,5 +1,7 @@
 """The pairwise engine: a streaming softmax over tiles, under any formula."""
 
+import math
+
 from arrayattn._engines.arrays import (
     at_least,
     lowest,
@@ -16,20 +18,50 @@ from arrayattn_backends.formulas.graph import KEY_NORM2, QUERY_NORM2, TIME_LAG, 
 from arrayattn_backends.formulas.plan import FLOW, MEAN, SHARE, plan
 from arrayattn_backends.problems import Array, Attended, Cotangents, Gradients, Pairwise
 from arrayattn_backends.protocols import Backend
+from arrayattn_backends.spoiled import (
+    cleared,
+    finite_part,
+    hides_pairs,
+    known_finite,
+    may_hide,
+    with_clear_keys,
+    within_sight,
+)
 from arrayattn_backends.tiles import Tile, join
 
 
 def forward(backend: Backend, problem: Pairwise, traced: bool) -> Attended:
     """`traced` says that a library's own autodiff is following."""
+    xp = backend.xp
+    if not hides_pairs(problem) or known_finite(backend, *problem[:3]):
+        return _stream(backend, problem, traced, None)[0]
+    q, spoiled_queries = cleared(xp, problem.q)
+    problem, spoiled_keys = with_clear_keys(xp, problem._replace(q=q))
+    by_pairs = problem.mask is not None or may_hide(problem.formula)
+    (out, peak, total), spoiled = _stream(
+        backend, problem, traced, spoiled_keys if by_pairs else None
+    )
+    if not by_pairs:
+        spoiled = within_sight(backend, problem, spoiled_keys)
+    spoiled = spoiled | (spoiled_queries & (total != 0))
+    out = xp.where(spoiled[..., None], math.nan, out)
+    return Attended(out, peak, xp.where(spoiled, math.nan, total))
+
+
+def _stream(
+    backend: Backend, problem: Pairwise, traced: bool, marked: Array | None
+) -> tuple[Attended, Array]:
+    """The result, and which rows count one of the (B, H, Nk) `marked` keys, if those are given."""
     xp, scoring = backend.xp, Scoring(backend, problem, plan(problem.formula, traced=traced))
     tiling = scoring.tiling
-    blocks: list[tuple[Array, Array, Array]] = []
+    blocks: list[tuple[Array, ...]] = []
     earlier: list[Array] = []
     for rows in tiling.rows:
         q = scoring.q[:, :, rows, :]
         total = xp.zeros((*q.shape[:3], 1), dtype=q.dtype, device=backend.device(q))
         mixed = xp.broadcast_to(total, (*q.shape[:3], scoring.v.shape[3]))
         peak = total + lowest(xp, q.dtype)
+        reached = [] if marked is None else [total[..., 0] != 0]
         if problem.sinks is not None:
             sinks = total + problem.sinks[:, None, None]
             peak = at_least(xp, sinks, lowest(xp, q.dtype))
@@ -41,19 +73,51 @@ def forward(backend: Backend, problem: Pairwise, traced: bool) -> Attended:
             given[SHARE], rescale = xp.exp(logits - new_peak), xp.exp(peak - new_peak)
             total = total * rescale + xp.sum(given[SHARE], axis=-1, keepdims=True)
             weights, survival = next(later), scoring.survival(tile)
+            if marked is not None:
+                counts = logits != -math.inf if problem.formula.softmax else weights != 0
+                reached = [reached[0] | xp.any(counts & marked[:, :, None, columns], axis=-1)]
             weights = weights if survival is None else weights * survival
             mixed = mixed * rescale + shared_matmul(xp, weights, scoring.v[:, :, columns, :])
-            peak, earlier = new_peak, [mixed, total]
+            peak, earlier = new_peak, [mixed, total, *reached]
         total = total if problem.formula.softmax else xp.ones_like(total)
-        blocks.append((mixed / nonzero(xp, total), peak[..., 0], total[..., 0]))
-    mixed, peak, total = (join(xp, parts, 2) for parts in zip(*blocks, strict=True))
-    return Attended(scoring.to_output(mixed), peak, total)
+        blocks.append((mixed / nonzero(xp, total), peak[..., 0], total[..., 0], *reached))
+    mixed, peak, total, *reached = (join(xp, parts, 2) for parts in zip(*blocks, strict=True))
+    return Attended(scoring.to_output(mixed), peak, total), reached[0] if reached else None
+
+
+def _without_spoiled_rows(
+    backend: Backend, problem: Pairwise, attended: Attended, cotangents: Cotangents
+) -> tuple[Pairwise, Attended, Cotangents, Array, Array]:
+    """All in finite numbers, and the (B, H, Nq, 1) rows that are to give NaN, and nothing."""
+    xp, (out, peak, total), (d_out, d_lse, wanted) = backend.xp, attended, cotangents
+    q, spoiled = cleared(xp, problem.q)
+    spoiled = spoiled | ~xp.isfinite(total) | ~xp.all(xp.isfinite(out) & xp.isfinite(d_out), axis=3)
+    used = xp.any(d_out != 0, axis=3)
+    if d_lse is not None:
+        spoiled, used = spoiled | ~xp.isfinite(d_lse), used | (d_lse != 0)
+        d_lse = xp.where(spoiled, 0.0, d_lse)
+    problem = problem._replace(q=q)
+    if hides_pairs(problem):
+        problem = problem._replace(k=finite_part(xp, problem.k), v=finite_part(xp, problem.v))
+    # Under the lowest peak, a pair that counts has an infinite share, and so NaN for gradients.
+    peak = xp.where(spoiled, lowest(xp, peak.dtype) if problem.formula.softmax else 0.0, peak)
+    peak = xp.where(spoiled & ~used, math.inf, peak)
+    out, d_out = (xp.where(spoiled[..., None], 0.0, x) for x in (out, d_out))
+    attended = Attended(out, peak, xp.where(spoiled, 1.0, total))
+    rows = (spoiled & used)[..., None], (spoiled & ~used)[..., None]
+    return problem, attended, Cotangents(d_out, d_lse, wanted), *rows
 
 
 def backward(
     backend: Backend, problem: Pairwise, attended: Attended, cotangents: Cotangents, traced: bool
 ) -> Gradients:
     xp, planned = backend.xp, plan(problem.formula, cotangents.wanted, traced)
+    spoiled = unused = None
+    given_rows = [x for x in (attended.out, attended.total, *cotangents[:2]) if x is not None]
+    if not known_finite(backend, *problem[:3], *given_rows):
+        problem, attended, cotangents, spoiled, unused = _without_spoiled_rows(
+            backend, problem, attended, cotangents
+        )
     scoring = Scoring(backend, problem, planned)
     tiling, sums = scoring.tiling, _Sums(scoring, cotangents.wanted)
     mixed, d_mixed = (scoring.from_output(widen(xp, x)) for x in (attended.out, cotangents.out))
@@ -70,11 +134,17 @@ def backward(
             tile = tiling.tile(rows, columns, earlier)
             q, d_rows = backend.after([scoring.q[:, :, rows, :], d_sum[:, :, rows, :]], earlier)
             logits, given, later = scoring.score(tile, q)
+            if unused is not None and may_hide(problem.formula):  # an operand may be NaN too
+                logits = xp.where(unused[:, :, rows, :], -math.inf, logits)
             given[SHARE] = xp.exp(logits - attended.peak[:, :, rows, None])
-            weights, survival = next(later), scoring.survival(tile)
+            weights, survival, marks = next(later), scoring.survival(tile), None
+            if spoiled is not None and not problem.formula.softmax:
+                marks = spoiled[:, :, rows, :] & (weights != 0)
+                weights = xp.where(marks, math.nan, weights)
             weights = weights if survival is None else weights * survival
             if planned.d_dot is not None or planned.gradients:
                 flow = shared_matmul(xp, d_rows, scoring.v[:, :, columns, :].mT)
+                flow = flow if marks is None else xp.where(marks, math.nan, flow)
                 given[FLOW] = flow if survival is None else flow * survival
                 given[MEAN] = mean[:, :, rows, :]
             d_dots = None if planned.d_dot is None else next(later)

@@ -1,7 +1,5 @@
 """From the caller's times to an engine's, which count from each document's first real token."""
 
-import math
-
 from arrayattn._engines.arrays import cast, sum_to
 from arrayattn._engines.documents import key_indices, running_sums, totals
 from arrayattn._engines.times import elapsed, positions, whole_times
@@ -53,8 +51,7 @@ def engine_times(
     else:
         key_times = whole_times(backend, key_indices(backend, segments, keys, q), q)
     if "query_times" not in arrays:
-        # Where a trace hides a start that would be refused, its queries give NaN.
-        return key_times, tokens_from(backend, key_times, query_start, q.shape[2], math.nan)
+        return key_times, tokens_from(backend, key_times, query_start, q.shape[2], 0.0)
     if origin is not None and segments is not None:
         origin = tokens_from(backend, origin, query_start, q.shape[2], 0.0)
     return key_times, elapsed(xp, arrays["query_times"], origin)

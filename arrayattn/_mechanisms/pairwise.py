@@ -11,8 +11,8 @@ from arrayattn._calls.operands import add_dropout, add_query_start
 from arrayattn._calls.options import band, flag
 from arrayattn._engines.arrays import (
     cast,
-    hide,
     nonzero,
+    pulled,
     repeat_heads,
     sum_heads,
     widen,
@@ -35,6 +35,7 @@ from arrayattn_backends.problems import (
     Segments,
 )
 from arrayattn_backends.protocols import Arrays
+from arrayattn_backends.spoiled import finite_part
 from arrayattn_backends.tiles import counted, tokens_from
 
 Shared = tuple[int | None, int | None, int | None, float, bool]
@@ -64,13 +65,17 @@ def shared_options(
     return (*band(causal, window), start, rate, flag("return_lse", return_lse))
 
 
+def _lacked_without_place(arrays: Arrays) -> str | None:
+    """What a query takes from its position among the keys, if anything."""
+    if "segments" in arrays:
+        return "segment"
+    return "time: give query_times" if "times" in arrays and "query_times" not in arrays else None
+
+
 def _require_places(arrays: Arrays, start: int | None) -> None:
-    """A query takes the segment and the time of its position."""
-    if reason := unplaced(arrays["q"].shape[2], arrays["k"].shape[2], start):
-        if "segments" in arrays:
-            raise ValueError(f"{reason}, so some have no segment")
-        if "times" in arrays and "query_times" not in arrays:
-            raise ValueError(f"{reason}, so some have no time: give query_times")
+    lacked = _lacked_without_place(arrays)
+    if lacked and (reason := unplaced(arrays["q"].shape[2], arrays["k"].shape[2], start)):
+        raise ValueError(f"{reason}, so some have no {lacked}")
 
 
 def add_rotation(
@@ -185,13 +190,24 @@ class PairwiseOperation(Operation):
         lse = xp.where(total == 0, -math.inf, peak + xp.log(nonzero(xp, total)))
         return [cast(xp, out, dtype), lse]
 
+    def _attend(self, call: Call, arrays: Arrays, wide_out: bool) -> Attended:
+        attended = call.pairwise(self.problem(call, arrays, wide_out))
+        if "query_start" not in arrays or not _lacked_without_place(arrays):
+            return attended
+        # A trace hides a start that would be refused.
+        xp, q = call.backend.xp, arrays["q"]
+        places = counted(call.backend, arrays["query_start"], q.shape[2], q)[:, None, :]
+        placed = (places >= 0) & (places < arrays["k"].shape[2])
+        out = xp.where(placed[..., None], attended.out, math.nan)
+        return Attended(out, attended.peak, xp.where(placed, attended.total, math.nan))
+
     def output(self, call: Call, arrays: Arrays) -> Results:
-        attended = call.pairwise(self.problem(call, arrays))
+        attended = self._attend(call, arrays, wide_out=False)
         return self._outputs(call.backend.xp, attended, arrays["q"].dtype)
 
     def forward(self, call: Call, arrays: Arrays) -> Results:
         xp, dtype = call.backend.xp, arrays["q"].dtype
-        attended = call.pairwise(self.problem(call, arrays, wide_out=True))
+        attended = self._attend(call, arrays, wide_out=True)
         # The backward subtracts the output from the values, so 16 bits of it would not do.
         wide = [] if dtype == attended.peak.dtype else [widen(xp, attended.out)]
         return [*self._outputs(xp, attended, dtype), attended.peak, attended.total, *wide]
@@ -214,9 +230,10 @@ class PairwiseOperation(Operation):
             by_token = _engine_time_gradients(call, problem, found, attended.out, d_out)
             found |= time_gradients(call.backend, arrays, problem, *by_token)
         if "sinks" in asked:
-            pull = -xp.sum(widen(xp, d_out) * attended.out, axis=-1)
+            pull = -xp.sum(pulled(xp, widen(xp, d_out), attended.out), axis=-1)
+            pull = pull if d_lse is None else pull + d_lse
             share = xp.exp(arrays["sinks"][:, None] - peak) / nonzero(xp, total)
-            found["sinks"] = xp.sum(share * (pull if d_lse is None else pull + d_lse), axis=2)
+            found["sinks"] = xp.sum(pulled(xp, pull, share), axis=2)
         for name in found.keys() & {"k", "v"}:
             found[name] = sum_heads(xp, found[name], arrays[name].shape[1])
         return found
@@ -259,7 +276,8 @@ def _engine_time_gradients(
     def turning(x: Array, d: Array | None) -> list[Array]:
         if d is None or problem.omega is None:
             return []
-        d_angle = angle_gradient(repeat_heads(xp, widen(xp, x), q.shape[1]), widen(xp, d))
+        x = repeat_heads(xp, finite_part(xp, widen(xp, x)), q.shape[1])
+        d_angle = angle_gradient(x, widen(xp, d))
         return [-xp.sum(d_angle * cast(xp, problem.omega, out.dtype)[:, None, :], axis=-1)]
 
     def total(name: str, length: int, parts: list[Array]) -> Array:
@@ -267,10 +285,10 @@ def _engine_time_gradients(
         parts += [found.pop(name)] if name in found else []
         return sum((xp.sum(x, axis=1) for x in parts), zeros)
 
-    of_keys = turning(hide(xp, problem.k, problem.key_mask), found.get("k"))
+    of_keys = turning(problem.k, found.get("k"))
     of_queries = turning(q, found.get("q"))
     if problem.rotate_values:
-        of_keys += turning(hide(xp, problem.v, problem.key_mask), found.get("v"))
+        of_keys += turning(problem.v, found.get("v"))
         of_queries += turning(out, -d_out)
     return total("key_times", problem.k.shape[2], of_keys), total(
         "query_times", q.shape[2], of_queries

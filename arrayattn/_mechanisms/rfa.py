@@ -13,7 +13,7 @@ from typing import Any
 from arrayattn._calls.arguments import Arguments, Checked, unplaced
 from arrayattn._calls.call import Call
 from arrayattn._calls.operands import add_operand
-from arrayattn._calls.options import choice, flag
+from arrayattn._calls.options import choice, flag, is_number, number
 from arrayattn._calls.public import mechanism
 from arrayattn._mechanisms.dynamics import Dynamics, as_dynamics
 from arrayattn._mechanisms.pairwise import PairwiseOperation, add_rotation, shared_options
@@ -38,7 +38,7 @@ def rfa_decay_and_variance(
 
         E = exp(−μ·|lag|)        Σ = σ²·(1 − E²)/(2μ) + η²·E² + γ²
 
-    Both are smooth down to μ = 0, and so are their gradients.
+    Both are smooth down to μ = 0, and so are their gradients. Σ is NaN if a parameter is negative.
     """
     gap = abs(lag)
     u = mu * gap
@@ -48,11 +48,26 @@ def rfa_decay_and_variance(
     small, inverse = xp.where(is_small, u, 0.0), 1 / xp.where(is_small, 1.0, u)
     near, far = decay * _polynomial(_SERIES, small * small), (0.5 - 0.5 * (decay * decay)) * inverse
     phi = xp.where(is_small, near, far)
+    possible = _is_possible(mu, sigma2, eta2, gamma2)
     if isinstance(xp, Namespace):
+        gamma2 = _unless(xp, possible, gamma2)
         rise = small * _polynomial([2 * n * c for n, c in enumerate(_SERIES)][1:], small * small)
         slope = xp.where(is_small, decay * rise - near, (decay * decay - far) * inverse)
         phi = xp._with_slope(phi, u, slope)
+    else:  # the gap makes an array of the test, even if the parameters are Python's numbers
+        phi = _unless(xp, (gap >= 0) & possible, phi)
     return decay, sigma2 * (gap * phi) + (eta2 * (decay * decay) + gamma2)
+
+
+def _is_possible(mu: Any, sigma2: Any, eta2: Any, gamma2: Any) -> Any:
+    return (mu >= 0) & (sigma2 >= 0) & (eta2 >= 0) & (gamma2 >= 0)
+
+
+def _unless(xp: Any, possible: Any, x: Any) -> Any:
+    """x, or NaN if it is not possible."""
+    if isinstance(xp, Namespace):  # a sum leaves the formula of the gradient alone
+        return x + xp.where(possible, 0.0, math.nan)
+    return xp.where(possible, x, math.nan)
 
 
 def _polynomial(coefficients: list[float], x: Any) -> Any:
@@ -76,6 +91,7 @@ def rfa_rule(
 ) -> Any:
     decay, variance = rfa_decay_and_variance(xp, pair.lag, **noise)
     half = 0.5 * pair.query_norm2 + decay * (decay * (0.5 * pair.key_norm2) + -pair.dot)  # R²/2
+    tau = _unless(xp, _is_possible(**noise) & (nu > 0), tau)
     logit = _logit(xp, pair, xp._nonnegative(half), variance, nu, tau, student)
     return logit if bias is None else logit + bias, decay
 
@@ -84,6 +100,7 @@ def far_rule(xp: Any, pair: Any, student: bool, nu: Any, tau: Any, **noise: Any)
     """The logit of a key that has decayed to nothing. No key does where μ = 0."""
     decays = noise["mu"] > 0
     variance = noise["sigma2"] / (2 * xp.where(decays, noise["mu"], 1.0)) + noise["gamma2"]
+    tau = _unless(xp, _is_possible(**noise) & (nu > 0), tau)
     logit = _logit(xp, pair, 0.5 * pair.query_norm2, variance, nu, tau, student)
     return xp.where(decays, logit, -math.inf)
 
@@ -142,6 +159,8 @@ def rfa_attention(
     rotate_values = flag("rotate_values", rotate_values)
     add_rotation(arguments, omega, rotate_values, "dynamics.omega", shared=False)
     for (name, label), scalar in zip(_SCALARS.items(), scalars, strict=True):
+        if is_number(scalar) and name != "tau":
+            number(label, scalar, least=0, above=0 if name == "nu" else -math.inf)
         arguments.per_head(name, scalar, label=label)
     operands = (
         _OPERANDS if bias is None else _OPERANDS + add_operand(arguments, "bias", bias, "pair")

@@ -23,7 +23,7 @@ from arrayattn._calls.call import Call, Operation, Results
 from arrayattn._calls.operands import add_dropout
 from arrayattn._calls.options import choice, count, flag, number, optional_scale
 from arrayattn._calls.public import mechanism
-from arrayattn._engines.arrays import cast, hide, nonzero, sum_to, widen
+from arrayattn._engines.arrays import cast, hide, nonzero, pulled, sum_to, widen
 from arrayattn._engines.documents import running_sums, totals
 from arrayattn._mechanisms.softmax import plain_softmax
 from arrayattn_backends.problems import (
@@ -237,12 +237,13 @@ class Rpc(Operation):
 
         dk, dv, d_threshold = sums
         # t is a multiple of Σ|K| or of its reciprocal.
-        d_size = d_threshold * threshold / nonzero(xp, -size if self.released else size)
+        d_size = pulled(xp, d_threshold, threshold / nonzero(xp, -size if self.released else size))
         if self.causal:
             d_size = running_sums(backend, d_size, problem.segments, reverse=True)
         elif problem.segments is not None:
             d_size = totals(backend, d_size, problem.segments)
-        return {"k": hide(xp, _add_into(dk, d_size * xp.sign(k)), problem.key_mask), "v": dv}
+        through_size = xp.where((d_size == 0) & xp.isnan(size), 0.0, d_size * xp.sign(k))
+        return {"k": hide(xp, _add_into(dk, through_size), problem.key_mask), "v": dv}
 
     def decode(self, call: Call, arrays: Arrays, cache: Cache) -> Results:
         backend, xp, new = call.backend, call.backend.xp, self.problem(call, arrays)

@@ -18,6 +18,7 @@ from arrayattn._engines.arrays import (
     hide,
     last_tokens,
     long_matmul,
+    pulled,
     repeat_heads,
     sum_heads,
     widen,
@@ -25,6 +26,7 @@ from arrayattn._engines.arrays import (
 from arrayattn._mechanisms.softmax import plain_softmax
 from arrayattn_backends.problems import Array, Attended, Cotangents, Dropout, Gradients, Pairwise
 from arrayattn_backends.protocols import Arrays
+from arrayattn_backends.spoiled import finite_part
 
 
 @mechanism
@@ -162,15 +164,17 @@ class ScaledByMatrix(Scaled):
         if keys > s.shape[3]:
             raise ValueError(f"s covers {s.shape[3]} tokens, so it cannot decode token {keys}")
         matrix, v = self._operands(call, plain, last_tokens(s[:, :, :keys, :keys], rows))
-        return (last_tokens(v, rows) - long_matmul(matrix, v),)
+        # A query that sees any token that S mixes a value into also sees that value's own token.
+        return (last_tokens(v, rows) - long_matmul(matrix, finite_part(call.backend.xp, v)),)
 
     def centre_backward(
         self, call: Call, plain: Pairwise, s: Array, kept: Results, d: Array, wanted: frozenset[str]
     ) -> Gradients:
         xp, (matrix, v) = call.backend.xp, self._operands(call, plain, s)
-        found = {"v": sum_heads(xp, d - long_matmul(matrix.mT, d), plain.v.shape[1])}
+        dv = d - long_matmul(matrix.mT, finite_part(xp, d))
+        found = {"v": sum_heads(xp, dv, plain.v.shape[1])}
         if "s" in wanted:
-            found["s"] = self._allowed(call, -d @ v.mT, plain)
+            found["s"] = self._allowed(call, -d @ finite_part(xp, v).mT, plain)
         return found
 
 
@@ -200,5 +204,6 @@ class ScaledByAttention(Scaled):
         dq, dk, dv = call.data_gradients(among, means, d_means)
         found = {"k": dk + sum_heads(xp, dq, k.shape[1]), "v": sum_heads(xp, d, v.shape[1]) + dv}
         if "s" in wanted:
-            found["s"] = -xp.sum(d * repeat_heads(xp, means.out, q.shape[1]), axis=(0, 2, 3))
+            own_means = repeat_heads(xp, means.out, q.shape[1])
+            found["s"] = -xp.sum(pulled(xp, d, own_means), axis=(0, 2, 3))
         return found

@@ -57,6 +57,7 @@ def test_float16_on_each_instruction_set(fused, instruction_set, mechanism):
 
 def test_every_float16_number_is_read_exactly(fused, instruction_set):
     v = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(256, 1, 256)
+    v[np.isinf(v[:, 0, 0])] = np.inf  # so that no NaN stands beside it
     q = np.ones((256, 1, 1), np.float16)
     out = aa.softmax_attention(q, q, v, impl=fused(instruction_set).impl)
-    np.testing.assert_array_equal(out, v)
+    np.testing.assert_array_equal(out, np.where(np.isfinite(v), v, np.nan))

@@ -5,6 +5,7 @@ import pytest
 
 import arrayattn as aa
 from arrayattn_backends.cuda.programs import DTYPES
+from tests import spoiled_tokens
 from tests.backends import Backend
 from tests.calls import rounded
 from tests.compare import TOLERANCE, assert_close
@@ -100,3 +101,8 @@ def test_decoding_in_pieces(cuda, mechanism):
         pieces.append(cuda.library.numpy(out))
     expected = call.reference(gradients=False)["out"]
     assert_close(np.concatenate(pieces, axis=2), expected, TOLERANCE["float32"])
+
+
+@pytest.mark.parametrize("name", spoiled_tokens.LINEAR_CASES)
+def test_a_spoiled_token_reaches_only_the_rows_that_see_it(cuda, name):
+    spoiled_tokens.LINEAR_CASES[name].check(cuda, gradients=False)

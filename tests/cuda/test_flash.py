@@ -5,7 +5,10 @@ import torch
 
 import arrayattn as aa
 from arrayattn_backends.torch import TorchBackend, flash
+from tests import spoiled_tokens
+from tests.backends import Backend
 from tests.compare import TOLERANCE, assert_close
+from tests.libraries import LIBRARIES
 
 q, k, v = torch.randn(3, 2, 4, 9, 8, generator=torch.Generator().manual_seed(0))
 FLASH, OPERATOR = flash.FlashAttention(), flash._flash_attention
@@ -57,6 +60,11 @@ def test_it_takes_only_what_it_gets_right(args, options, taken):
     assert (aa.explain(aa.softmax_attention, *args, **options).path == "torch.sdpa") == taken
     found, expected = (aa.softmax_attention(*args, **options, impl=x) for x in ("auto", "portable"))
     assert_close(found, expected, TOLERANCE["float32"])
+
+
+def test_a_spoiled_token_reaches_no_earlier_row():
+    assert aa.explain(aa.softmax_attention, q, k, v, causal=True).path == "torch.sdpa"
+    spoiled_tokens.CASES["causal"].check(Backend(LIBRARIES["torch"], "auto"), gradients=False)
 
 
 def test_gradients_and_the_log_sum_exp_come_from_our_kernels(monkeypatch):

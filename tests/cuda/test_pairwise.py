@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from arrayattn_backends.cuda.programs import DTYPES
+from tests import spoiled_tokens
 from tests.calls import rounded
 from tests.compare import TOLERANCE, assert_close
 from tests.cuda.cases import call_in, padding, sorted_times, with_garbage
@@ -195,3 +196,12 @@ def test_both_passes_see_the_same_huge_logits(cuda, dtype):
     call = call.but(**large, gamma2=np.full(2, 0.01), eta2=np.zeros(2), nu=np.ones(2))
     call = replace(call, cotangent=np.ones((1, 2, 70, 8)))
     assert_close(cuda.run(call, dtype)["grad_v"], call.cotangent, TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("name", spoiled_tokens.CASES)
+def test_a_spoiled_token_reaches_only_the_rows_that_see_it(cuda, name):
+    spoiled_tokens.CASES[name].check(cuda)
+
+
+def test_a_spoiled_token_in_sixteen_bits(cuda):
+    spoiled_tokens.CASES["rfa"].check(cuda, "float16")

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import arrayattn as aa
+from tests import spoiled_tokens
 from tests.calls import random_call
 from tests.compare import TOLERANCE, assert_close
 from tests.metal.comparison import check, normal
@@ -62,3 +63,8 @@ def test_a_long_sum_does_not_drift(metal):
     ones = metal.library.array(np.full((1, 20_000, 1), 0.1), "float32")
     out = aa.linear_attention(ones, ones, ones, causal=True, impl="fused")
     assert_close(metal.library.numpy(out)[0, -1], [0.1], TOLERANCE["float32"] / 10)
+
+
+@pytest.mark.parametrize("name", spoiled_tokens.LINEAR_CASES)
+def test_a_spoiled_token_reaches_only_the_rows_that_see_it(metal, name):
+    spoiled_tokens.LINEAR_CASES[name].check(metal, gradients=False)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import arrayattn as aa
+from tests import spoiled_tokens
 from tests.calls import random_call
 from tests.compare import TOLERANCE, assert_close, assert_results_close
 from tests.core.test_reference_vectors import FILES, load
@@ -136,3 +137,8 @@ def test_torch_runs_the_same_kernels(mps):
     options = {"omega": normal(10, H, D // 2), "wrt": ["omega"], **OPTIONS["mask"]}
     check(mps, every_kind, Q, K, V, *operands, rotate_values=True, **options)
     mps.check(random_call("agf", causal=True), via="autodiff")
+
+
+@pytest.mark.parametrize("name", spoiled_tokens.CASES)
+def test_a_spoiled_token_reaches_only_the_rows_that_see_it(metal, name):
+    spoiled_tokens.CASES[name].check(metal)

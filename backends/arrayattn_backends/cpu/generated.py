@@ -8,8 +8,8 @@ COMPILED = {
     "0d4220d724bdd6e8",  # alibi
     "7075c22685c4fdf2",  # softcap
     "1f644def23c556ee",  # bias
-    "65f826cc27619060",  # student
-    "7f8ebab159f14766",  # gaussian
-    "3b0ed19d6f8cd238",  # timed_student
-    "045746185f8a6362",  # timed_gaussian
+    "d06c78c5ac2c40c7",  # student
+    "53a4d75de8778f62",  # gaussian
+    "93c095a0d6a35860",  # timed_student
+    "938267d9d3151a09",  # timed_gaussian
 }

@@ -9,6 +9,7 @@ from arrayattn_backends.cuda.launch import Launcher, blocks_for
 from arrayattn_backends.cuda.programs import BACKWARD_ROWS, TILE, forward_rows, terms_bytes
 from arrayattn_backends.cuda.rules import Pass
 from arrayattn_backends.problems import Array, Attended, Cotangents, Gradients, Pairwise
+from arrayattn_backends.spoiled import hides_pairs
 
 _THREADS, _WARPS = 128, 4
 _UNBOUNDED = 2**42
@@ -176,7 +177,7 @@ def _prepare(
 
     arguments.reads_norms = work.reads_norms
     copies = any(side.copy_features or side.copy_values for side in sides)
-    if copies or work.reads_norms or cotangents is not None:
+    if copies or work.reads_norms or arguments.hides_pairs or cotangents is not None:
         for side in sides:
             side.measures = launcher.scratch(2 * pairs * side.tiles * TILE)
         blocks = pairs * sum(side.tiles for side in sides)
@@ -209,6 +210,7 @@ def _describe(
         heads=problem.q.shape[1],
         softmax=problem.formula.softmax,
         rotate_values=problem.rotate_values,
+        hides_pairs=hides_pairs(problem),
         kept_scale=1.0,
         scale=problem.scale,
     )
@@ -235,11 +237,12 @@ def _side(
 ) -> Any:
     heads, length = problem.q.shape[1], features.shape[2]
     side = Side(length=length, tiles=blocks_for(length, TILE))
+    must_copy = masked or _pass_of(launcher).copies_all
 
     def ready(array: Array, rotated: bool) -> tuple[Any, Any, bool]:
         """The array's view, one that a sweep can stream, and whether that is of a copy."""
         given = launcher.view(array, heads=heads)
-        if given.packed and abs(given.row) < 2**31 and not rotated and not masked:
+        if given.packed and abs(given.row) < 2**31 and not rotated and not must_copy:
             return given, given, False
         own_heads = heads if rotated else array.shape[1]
         copy = launcher.empty(array.shape[0], own_heads, length, 8 * blocks_for(given.width, 8))
@@ -275,11 +278,11 @@ def _pack_mask(launcher: Launcher, arguments: Any, backward: bool) -> None:
 
 
 def _plan(launcher: Launcher, problem: Pairwise, arguments: Any, work: Pass) -> None:
-    """Find the terms of tokens and lags, and the far field. Plain softmax has none of these."""
+    """Find the terms of tokens and lags, and the far field, if there are any."""
     queries, keys, pairs = arguments.queries, arguments.keys, arguments.batch * arguments.heads
-    jobs = 0
+    jobs, marks_keys = 0, problem.key_mask is not None or arguments.hides_pairs
     for side, scope in ((queries, "query"), (keys, "key")):
-        if work.token_words(scope) or (side is keys and problem.key_mask is not None):
+        if work.token_words(scope) or (side is keys and marks_keys):
             side.terms = launcher.scratch(pairs * side.tiles * terms_bytes(work, scope) // 4)
             jobs += pairs * side.tiles
     if work.lag_planes:

@@ -15,6 +15,7 @@ from arrayattn_backends.formulas.graph import (
 from arrayattn_backends.formulas.plan import Plan, plan
 from arrayattn_backends.formulas.source import source
 from arrayattn_backends.problems import FarField
+from arrayattn_backends.spoiled import may_hide
 
 STORAGES = ("float16", "bfloat16", "float32", "float64", "int32", "int64", "bool")
 
@@ -56,6 +57,14 @@ class Pass(NamedTuple):
         return not self.rule.formula.leaves.isdisjoint((QUERY_NORM2, KEY_NORM2))
 
     @property
+    def copies_all(self) -> bool:
+        """Whether the sweeps read only copies, from which spoiled tokens have been cleared.
+
+        RFA's rotation makes those anyway, and its backward has no register to spare for clearing.
+        """
+        return self.wanted is not None and self.rule.far_field is not None
+
+    @property
     def reads_times(self) -> bool:
         return TIME_LAG in self.rule.formula.leaves or self.wants("omega")
 
@@ -92,6 +101,8 @@ def rule_source(work: Pass) -> str:
         "BACKWARD": work.wanted is not None,
         "SOFTMAX": formula.softmax,
         "ANY_GAIN": formula.gain is not None and not formula.tame,
+        "MAY_HIDE": may_hide(formula),
+        "COPIES_ALL": work.copies_all,
         "SCALED": rule.scaled,
         "DROPOUT": rule.dropout,
         "FAR_FIELD": rule.far_field is not None,

@@ -11,6 +11,7 @@ from arrayattn_backends.metal import programs
 from arrayattn_backends.metal.launch import Launcher, groups_for
 from arrayattn_backends.metal.operands import packed_operands
 from arrayattn_backends.problems import Array, Attended, Cotangents, Gradients, Pairwise
+from arrayattn_backends.spoiled import finite_part
 
 _UNBOUNDED = 2**42
 _FEW_QUERIES = 8  # so few leave the GPU idle, unless their keys are split between threadgroups
@@ -130,6 +131,11 @@ class Sweeps:
         mean = xp.sum(next(wide) * next(wide), axis=-1)
         mean = mean if cotangents.lse is None else mean - cotangents.lse
         share = 1 / xp.where(attended.total == 0, 1.0, attended.total)
+        used = xp.any(cotangent != 0, axis=-1)
+        used = used if cotangents.lse is None else used | (cotangents.lse != 0)
+        sound = xp.isfinite(mean)
+        share = xp.where(used, xp.where(sound, share, math.nan), 0.0)
+        mean = xp.where(sound, mean, 0.0)
         if problem.rotate_values:
             cotangent = self.turned(cotangent, "query", -1)
         self.values["cotangent"] = cotangent
@@ -218,11 +224,9 @@ class Sweeps:
         xp, problem = self.xp, self.problem
         flags = {"wants_rows": True, "wants_values": problem.rotate_values}
         dk, dv, _ = self._by_keys(by_lag=True, wanted=0, **flags)
-        d_angle = (
-            _cross(self.k, dk) + _cross(self.v, dv) if problem.rotate_values else _cross(self.k, dk)
-        )
-        if problem.key_mask is not None:
-            d_angle = xp.where(problem.key_mask[:, None, :, None], d_angle, 0.0)
+        d_angle = _cross(finite_part(xp, self.k), dk)
+        if problem.rotate_values:
+            d_angle = d_angle + _cross(finite_part(xp, self.v), dv)
         return xp.sum(d_angle, axis=2)
 
 

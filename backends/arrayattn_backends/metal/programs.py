@@ -215,6 +215,7 @@ def sweeps(formula: Formula, dtype: str, width: int) -> SweepPrograms:
     columns, stride = 16 if width > 64 else 32, width + (4 if dtype == "float32" else 8)
     constants += _enum(kWidth=width, kColumns=columns, kStride=stride)
     tiles = f"Data tile[{columns * stride}], second_tile[{columns * stride}]"
+    tiles += f"; int spoiled[{columns}]"
     sweep = partial(with_rule, constants=constants, shared=tiles)
     files = "operations rule head tiles pairs"
     numbers += "; int value_sharing, value_width, threshold; long left, right; float boost"

@@ -8,8 +8,10 @@ import mlx.core as mx
 
 from arrayattn_backends.formulas.evaluation import Evaluator
 from arrayattn_backends.formulas.graph import DOT, Formula, Node, in_order
+from arrayattn_backends.mlx.namespace import xp
 from arrayattn_backends.problems import Array, Attended, Factorised, Pairwise
 from arrayattn_backends.protocols import Backend
+from arrayattn_backends.spoiled import causal_reach, hides_pairs, with_clear_keys
 from arrayattn_backends.tiles import Tiling, join
 
 _MOST_SCORES = 2**22  # on a CPU, where MLX computes them all at once
@@ -61,9 +63,9 @@ def _is_plain(problem: Pairwise) -> bool:
     )
 
 
-def _in_one_call(problem: Pairwise) -> Array | None:
+def _in_one_call(problem: Pairwise, v: Array) -> Array | None:
     """The output, not yet computed, or None if one call would hold too many scores at once."""
-    q, k, v = problem[:3]
+    q, k = problem[:2]
     mask = None if problem.right is None else "causal"
     attend = partial(mx.fast.scaled_dot_product_attention, scale=problem.scale, mask=mask)
     try:
@@ -86,13 +88,19 @@ class FastAttention:
         if reason := _refusal(problem):
             return reason
         assert isinstance(problem, Pairwise)
-        if problem.q.dtype == mx.float64 or not _is_plain(problem) or _in_one_call(problem) is None:
+        fits = problem.q.dtype != mx.float64 and _is_plain(problem)
+        if not fits or _in_one_call(problem, problem.v) is None:
             return "mx.fast cannot take it in one call"
         return None
 
     def pairwise_forward(self, problem: Pairwise) -> Attended:
         unknown = mx.full(problem.q.shape[:3], math.nan, mx.float32)
-        return Attended(_in_one_call(problem), unknown, unknown)
+        if not hides_pairs(problem):
+            return Attended(_in_one_call(problem, problem.v), unknown, unknown)
+        # MLX overwrites a hidden logit, so only the values need care.
+        out: Array = _in_one_call(problem, mx.nan_to_num(problem.v, 0.0, 0.0, 0.0))
+        spoiled = causal_reach(xp, mx.abs(problem.v).max(axis=3), problem.q)
+        return Attended(mx.where(spoiled, math.nan, out), unknown, unknown)
 
     def _lacking(self, *_: object, **__: object) -> NoReturn:
         raise NotImplementedError("mx.fast has the pairwise forward alone")
@@ -112,6 +120,9 @@ class FastStrips(FastAttention):
     def pairwise_forward(self, problem: Pairwise) -> Attended:
         backend, logit = self.backend, problem.formula.logit
         dtype = mx.float64 if problem.q.dtype == mx.float64 else mx.float32
+        spoiled = None
+        if hides_pairs(problem):
+            problem, spoiled = with_clear_keys(xp, problem)
         tiling, evaluator = Tiling(backend, problem), Evaluator(backend, problem, dtype)
         heads = math.lcm(problem.k.shape[1], problem.v.shape[1])
 
@@ -141,6 +152,10 @@ class FastStrips(FastAttention):
             out = _attend(q, k[:, :, columns, :], v[:, :, columns, :], mask)
             if allowed is not None:  # MLX gives a query with no key the mean of the values
                 out = mx.where(mx.any(allowed, axis=-1, keepdims=True), out, 0.0)
+            if spoiled is not None:
+                seen = spoiled[:, :, None, columns]
+                seen = seen if allowed is None else seen & allowed
+                out = mx.where(mx.any(seen, axis=-1, keepdims=True), math.nan, out)
             strips.append(out)
         unknown = mx.full(problem.q.shape[:3], math.nan, dtype)
         return Attended(join(backend.xp, strips, 2), unknown, unknown)

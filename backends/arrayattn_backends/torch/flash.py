@@ -12,6 +12,7 @@ from torch.backends.cuda import SDPAParams, can_use_flash_attention
 
 from arrayattn_backends.formulas.graph import DOT
 from arrayattn_backends.problems import Attended, Factorised, Pairwise
+from arrayattn_backends.spoiled import causal_reach
 
 # Not `scaled_dot_product_attention`: on an H100 that prefers cuDNN, which plans anew for each
 # length. Nor `sdpa_kernel` around it, which would change the choice for every thread.
@@ -70,7 +71,13 @@ class FlashAttention:
 
     def pairwise_forward(self, problem: Pairwise) -> Attended:
         q, k, v = (x.detach() for x in problem[:3])
-        out = _flash_attention(q, k, v, is_causal=bool(_is_causal(problem)), scale=problem.scale)[0]
+        is_causal = bool(_is_causal(problem))
+        # Torch overwrites a hidden logit, so only the values need care: see spoiled.py.
+        values = v.nan_to_num(0.0, 0.0, 0.0) if is_causal else v
+        out = _flash_attention(q, k, values, is_causal=is_causal, scale=problem.scale)[0]
+        if is_causal:
+            sizes = torch.linalg.vector_norm(v, math.inf, dim=3)
+            out.masked_fill_(causal_reach(torch, sizes, q), math.nan)
         unknown = q.new_full((), math.nan, dtype=torch.float32).expand(q.shape[:3])
         return Attended(out, unknown, unknown)
 

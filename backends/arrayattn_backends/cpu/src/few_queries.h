@@ -10,7 +10,8 @@ namespace {
 
 struct FewQueriesPlan {
     const PairwiseCall* call;
-    Index heads;  // of a task
+    Index heads;    // of a task
+    bool* spoiled;  // for each batch item and head: whether a result is not finite
 };
 
 template <class T>
@@ -22,6 +23,7 @@ public:
         : call_(*plan.call),
           program_(*call_.program),
           heads_(plan.heads),
+          spoiled_(plan.spoiled),
           view_(call_, scratch, 1),
           turned_(view_, heads_, scratch),
           rule_(call_, program_, scratch),
@@ -35,6 +37,8 @@ public:
         const Index first_head = task * heads_ % call_.shape.heads;
         const PairwiseTask all{task * heads_ / call_.shape.heads, first_head, 0,
                                call_.shape.queries, 0};
+        bool* const spoiled = spoiled_ + task * heads_;
+        for (Index head = 0; head < heads_; ++head) spoiled[head] = false;
         for_each_piece(call_, all, [&](const Piece& piece) {
             piece_ = piece, rows_ = heads_ * (piece.end - piece.begin);
             view_.look_at(piece);
@@ -47,6 +51,8 @@ public:
                 if (count_ > 0) attend();
             }
             for_each_head([&](Index row) {
+                spoiled[view_.head - first_head] |=
+                    !is_finite(out_.from(row), piece.end - piece.begin);
                 view_.write_outputs(piece.begin, piece.end - piece.begin, out_.from(row),
                                     peak_ + row, total_ + row);
             });
@@ -254,6 +260,7 @@ private:
     const PairwiseCall& call_;
     const Program& program_;
     const Index heads_;
+    bool* const spoiled_;
     View<T> view_;
     TurnedRuns<T> turned_;
     Rule<T> rule_;
@@ -267,8 +274,10 @@ private:
     T peak_[kMostQueries], total_[kMostQueries];
 };
 
+// Keys that are read where they lie cannot be cleared, so a hidden one may spoil a head's results.
+// It gives which heads are to be done again, or null if none is.
 template <class T>
-void attend_few_queries(const PairwiseCall& call) {
+const bool* attend_few_queries(const PairwiseCall& call, Scratch& scratch) {
     const Shape& shape = call.shape;
     const Index all = shape.batch * shape.heads,
                 keys = smaller(shape.keys, call.left + call.right + 1);
@@ -279,7 +288,9 @@ void attend_few_queries(const PairwiseCall& call) {
                          shape.heads / shape.value_heads % heads || all / heads < threads.useful)) {
         --heads;
     }
-    run_workers<FewQueries<T>>(threads, all / heads, FewQueriesPlan{&call, heads});
+    bool* const spoiled = take<bool>(scratch, all);
+    run_workers<FewQueries<T>>(threads, all / heads, FewQueriesPlan{&call, heads, spoiled});
+    return __builtin_memchr(spoiled, true, all) ? spoiled : nullptr;
 }
 
 }  // namespace

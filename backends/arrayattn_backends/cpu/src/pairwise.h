@@ -31,10 +31,21 @@ const double* estimate_reach(const PairwiseCall& call, Scratch& scratch) {
 template <class T>
 void pairwise(const PairwiseCall& call) {
     const bool backward = call.cotangent.data;
-    if (!backward && has_few_queries<T>(call)) return attend_few_queries<T>(call);
     Scratch scratch;
-    const PairwisePlan plan =
-        plan_pairwise(call, kBlock<T>, estimate_reach<T>(call, scratch), scratch);
+    const bool* again = nullptr;
+    if (!backward && has_few_queries<T>(call)) {
+        again = attend_few_queries<T>(call, scratch);
+        if (!again) return;
+    }
+    PairwisePlan plan = plan_pairwise(call, kBlock<T>, estimate_reach<T>(call, scratch), scratch);
+    if (again) {
+        Index kept = 0;
+        for (Index n = 0; n < plan.count; ++n) {
+            const PairwiseTask task = plan.tasks[n];
+            if (again[task.item * call.shape.heads + task.head]) plan.tasks[kept++] = task;
+        }
+        plan.count = kept;
+    }
     const Index claims = (plan.count + plan.together - 1) / plan.together;
     if (backward) return run_workers<PairwiseBackward<T>>(plan.threads, claims, plan);
     run_workers<PairwiseForward<T>>(plan.threads, claims, plan);

@@ -110,13 +110,34 @@ private:
         clear_empty_rows(d_out_.rows);
         if (count < lanes) d_out_.rows.from(count).clear(lanes - count);
         if (call_.rotate_values) d_out_.round({0, count});
-        d_out_.prepare_dots({0, lanes}), d_out_.prepare_sums({0, lanes});
-        if (wants_omega_ && call_.rotate_values) d_omega_.add_queries(out_, d_out_.rows);
 
-        if (!call_.program->softmax) return Matrix<T>{mean_, kBlock<T>}.clear(1);
         dot_rows(d_out_.rows, out_, count, head_.value_width, mean_);
         for (Index i = 0; call_.d_lse.data && i < count; ++i) {
             if (block_.total[i] != 0) mean_[i] -= head_.of_token(call_.d_lse, block_.begin + i);
+        }
+        has_spoiled_rows_ = block_.has_spoiled_queries || !is_finite(Matrix<T>{mean_, lanes}, 1) ||
+                            !is_finite(Matrix<T>{block_.total, lanes}, 1);
+        if (has_spoiled_rows_) clear_spoiled_rows();
+        if (!call_.program->softmax) Matrix<T>{mean_, kBlock<T>}.clear(1);
+        d_out_.prepare_dots({0, lanes}), d_out_.prepare_sums({0, lanes});
+        if (wants_omega_ && call_.rotate_values) d_omega_.add_queries(out_, d_out_.rows);
+    }
+
+    // A row that is not finite gives NaN to the keys that it counts, and nothing to the others. If
+    // its cotangent is zero, it gives nothing to any.
+    __attribute__((noinline)) void clear_spoiled_rows() {
+        for (Index i = 0; i < block_.lanes; ++i) {
+            rows_[i] = Row::kSound;
+            if (i >= block_.count) continue;
+            const bool spoiled_query = block_.has_spoiled_queries && block_.is_spoiled[i];
+            if (!spoiled_query && __builtin_isfinite(mean_[i] + block_.total[i])) continue;
+            const bool unused =
+                is_zero(d_out_.rows[i], head_.value_width) &&
+                (!call_.d_lse.data || head_.of_token(call_.d_lse, block_.begin + i) == 0);
+            rows_[i] = unused || block_.total[i] == 0 ? Row::kUnused : Row::kSpoiled;
+            d_out_.rows.from(i).clear(1), out_.from(i).clear(1);
+            block_.total[i] = rows_[i] == Row::kSpoiled;
+            block_.peak[i] = per_total_[i] = mean_[i] = 0;
         }
     }
 
@@ -152,18 +173,48 @@ private:
         Rule<T>& rule = head_.rule;
         const Matrix<T> logits = scores_.logits(tile, lane), shares = rule.rows(kShares);
         const Vec<T> peak = load(block_.peak + lane), per_total = load(per_total_ + lane);
-        sweep<Wide<T>>(0, tile.keys(), [&](auto v, Index i) {
-            using V = decltype(v);
-            shares.set(i, 0, weight_under(peak, logits.template get<V>(i)) * V(per_total));
-        });
         const Matrix<T> weights = block_.scores.from(0, lane), flows = flows_.from(0, lane);
+        if (has_spoiled_rows_) {
+            share_with_care(tile, lane, logits, shares, flows);
+        } else {
+            sweep<Wide<T>>(0, tile.keys(), [&](auto v, Index i) {
+                using V = decltype(v);
+                shares.set(i, 0, weight_under(peak, logits.template get<V>(i)) * V(per_total));
+            });
+        }
         if (call_.dropout_rate) scores_.drop(tile, lane, flows, kept_);
         rule.use(kFlows, flows), rule.use(kMeans, Matrix<T>{mean_ + lane, 0});
         rule.run(kPull, tile.keys());
+        if (has_spoiled_rows_ && !call_.program->softmax) spoil_weights(tile, lane, weights, flows);
         for (Index i = 0; call_.dropout_rate && i < tile.keys(); ++i) {
             store(weights[i], load(weights[i]) * kept_[i]);
         }
         if (leaves_.any) leaves_.add_column(tile, lane);
+    }
+
+    __attribute__((noinline)) void share_with_care(Tile tile, Index lane, Matrix<T> logits,
+                                                   Matrix<T> shares, Matrix<T> flows) const {
+        const Vec<T> peak = load(block_.peak + lane), per_total = load(per_total_ + lane);
+        for (Index i = 0; i < tile.keys(); ++i) {
+            const Vec<T> logit = load(logits[i]);
+            store(shares[i], weight_under(peak, logit) * per_total);
+            for (Index l = 0; l < kLanes<T>; ++l) {
+                if (rows_[lane + l] == Row::kSound) continue;
+                const bool counts = rows_[lane + l] == Row::kSpoiled && logit.raw[l] != -kInfinity;
+                shares[i][l] = !counts ? 0 : call_.program->softmax ? kNan : 1;
+                flows[i][l] = counts ? kNan : 0;
+            }
+        }
+    }
+
+    // Without a softmax, only its weight tells whether a pair counts.
+    __attribute__((noinline)) void spoil_weights(Tile tile, Index lane, Matrix<T> weights,
+                                                 Matrix<T> d_dots) const {
+        for (Index l = 0; l < kLanes<T>; ++l) {
+            for (Index i = 0; rows_[lane + l] == Row::kSpoiled && i < tile.keys(); ++i) {
+                weights[i][l] = d_dots[i][l] = weights[i][l] == 0 ? 0 : kNan;
+            }
+        }
     }
 
     void add_to_keys(Tile tile, Matrix<T> d_x, const Tokens<T>& x, Matrix<T> factors,
@@ -243,6 +294,8 @@ private:
     OmegaGradient<T> d_omega_;
     alignas(64) T per_total_[kBlock<T>], mean_[kBlock<T>];
     Vec<T> kept_[kTileKeys];
+    bool has_spoiled_rows_;
+    enum class Row : char { kSound, kSpoiled, kUnused } rows_[kBlock<T>];  // only if there are any
 };
 
 }  // namespace

@@ -20,6 +20,8 @@ public:
     const SplitTimes<T> times;
     alignas(64) T norm2[kBlock<T>], peak[kBlock<T>], total[kBlock<T>], rescale[kBlock<T>];
     alignas(64) std::uint32_t hashes[kBlock<T>];
+    // Going forward a query reaches its own row alone, so these are for a backward pass.
+    bool has_spoiled_queries, is_spoiled[kBlock<T>];
 
     Block(Head<T>& head, Scratch& scratch)
         : early_scale(scales_late(head.call) ? 1 : head.call.scale),
@@ -122,6 +124,11 @@ private:
                   q.rows);
         if (count < lanes) q.rows.from(count).clear(lanes - count);
         if (call.omega.data) q.round({0, count});
+        has_spoiled_queries = call.cotangent.data && !is_finite(q.rows, count);
+        for (Index i = 0; has_spoiled_queries && i < count; ++i) {
+            is_spoiled[i] = !is_finite(q.rows.from(i), 1);
+            if (is_spoiled[i]) q.rows.from(i).clear(1);
+        }
         q.prepare_dots({0, lanes});
         if (call.cotangent.data) q.prepare_sums({0, lanes});
         if (call.program->reads_query_norm2) {

@@ -7,6 +7,7 @@
 #include "dropout.h"
 #include "far_cutoff.h"
 #include "pairwise_products.h"
+#include "spoiled.h"
 
 namespace arrayattn {
 namespace {
@@ -30,6 +31,8 @@ public:
     const Bank<T> key_terms;
     const SplitTimes<T> key_times;
     std::uint32_t* const key_hashes;
+    bool has_spoiled_keys;
+    bool* const is_spoiled;  // only if there are any
 
     // The offsets that tiles may read, and the terms of those from `tabled.begin` on.
     Span offsets, tabled{0, 0};
@@ -47,6 +50,7 @@ public:
           key_terms(take_bank<T>(scratch, *c.program, kKey, c.shape.keys + kLanes<T>)),
           key_times(scratch, c.program->reads_time_lag ? c.shape.keys : 0),
           key_hashes(take<std::uint32_t>(scratch, c.dropout_rate ? c.shape.keys : 0)),
+          is_spoiled(take<bool>(scratch, c.shape.keys)),
           lag_terms(take_bank<T>(scratch, *c.program, kLag, most_offsets(c))),
           allowed_before_(take<Index>(scratch, c.key_mask.data ? c.shape.keys + 1 : 0)),
           key_norm2_(take<T>(scratch, c.shape.keys + kLanes<T>)),
@@ -164,6 +168,7 @@ private:
     void pack() {
         const Source<T> keys = this->keys(), values = this->values();
         const bool backward = call.cotangent.data;
+        has_spoiled_keys = false;
         for (Span some{begin_key, 0}; some.begin < end_key; some.begin = some.end) {
             if (some.end > 0) allow_interruption();
             some.end = smaller((some.begin | 63) + 1, end_key);
@@ -174,6 +179,7 @@ private:
                       v.rows.from(some.begin));
             if (call.omega.data) k.round(some);
             if (call.rotate_values) v.round(some);
+            if (!are_finite(some.begin, count)) clear_spoiled(some);
             k.prepare_dots(some);
             if (backward) v.prepare_dots(some);
             (backward ? k : v).prepare_sums(some);
@@ -190,6 +196,19 @@ private:
         if (call.dropout_rate) {
             const Dropout<T> dropout(*this);
             for (Index j = begin_key; j < end_key; ++j) key_hashes[j] = dropout.of_key(position[j]);
+        }
+    }
+
+    bool are_finite(Index first, Index count) const {
+        return is_finite(k.rows.from(first), count) && is_finite(v.rows.from(first), count);
+    }
+
+    __attribute__((noinline)) void clear_spoiled(Span some) {
+        if (!has_spoiled_keys) std::memset(is_spoiled + begin_key, 0, end_key - begin_key);
+        has_spoiled_keys = true;
+        for (Index j = some.begin; j < some.end; ++j) {
+            is_spoiled[j] = !are_finite(j, 1);
+            if (is_spoiled[j]) k.rows.from(j).clear(1), v.rows.from(j).clear(1);
         }
     }
 

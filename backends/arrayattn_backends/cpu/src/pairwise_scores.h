@@ -138,6 +138,7 @@ private:
     // output so far is worth under the new peak.
     ARRAYATTN_LOOP void weigh(Tile tile, Index lane) {
         const Matrix<T> found = logits(tile, lane), weights = block_.scores.from(0, lane);
+        if (head_.has_spoiled_keys && program_.softmax) spoil(tile, lane, found, -kInfinity);
         const Vec<T> old_peak = load(block_.peak + lane),
                      peak = highest(found, tile.keys(), old_peak);
         const Vec<T> rescale = exp_of(old_peak - peak);
@@ -147,7 +148,17 @@ private:
         store(block_.rescale + lane, rescale);
         store(block_.total + lane, load(block_.total + lane) * rescale + total);
         if (program_.has_gain) rule_.run(kWeight, tile.keys());
+        if (head_.has_spoiled_keys && !program_.softmax) spoil(tile, lane, weights, 0);
         if (head_.call.dropout_rate) drop(tile, lane, weights);
+    }
+
+    // Gives a total of NaN to the queries for which a spoiled key's entry is not `hidden`.
+    __attribute__((noinline)) void spoil(Tile tile, Index lane, Matrix<T> x, T hidden) {
+        for (Index i = 0; i < tile.keys(); ++i) {
+            for (Index l = 0; head_.is_spoiled[tile.begin + i] && l < kLanes<T>; ++l) {
+                if (x[i][l] != hidden) block_.total[lane + l] = kNan;
+            }
+        }
     }
 
     // From one key to the next the lags of a vector of queries move by one place, unless keys are

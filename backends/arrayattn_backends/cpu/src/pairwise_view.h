@@ -123,7 +123,7 @@ struct View : Piece {
         T *const peaks = &of_token(call.peak, query), *const totals = &of_token(call.total, query);
         const bool softmax = call.program->softmax;
         for (Index i = 0; i < count; ++i) {
-            totals[i] = softmax || total[i] == 0 ? total[i] : 1;
+            totals[i] = softmax || !(total[i] > 0) ? total[i] : 1;
             peaks[i] = total[i] == 0 ? 0 : peak[i];
             if (total[i] == 0) sums.from(i).clear(1);
             total[i] = total[i] == 0 ? 0 : 1 / totals[i];

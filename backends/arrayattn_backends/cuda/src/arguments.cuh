@@ -49,6 +49,7 @@ struct Pairwise {
     int splits;               // how many blocks share the keys of one block of queries
     int tables, table_origin, table_length;  // entry table_origin + i - j serves query i, key j
     int softmax, reads_norms, rotate_values, student;
+    int hides_pairs;  // so a key that is not finite needs care
     int drop_threshold;
     float kept_scale;  // 1 / (1 - dropout's rate)
     float scale;

@@ -15,6 +15,8 @@ constexpr float LN2 = 0.6931471805599453f, LOG2E = 1.4426950408889634f;
 constexpr unsigned WHOLE_WARP = 0xffffffffu;
 
 DEVICE float infinity() { return __uint_as_float(0x7f800000u); }
+DEVICE float not_a_number() { return __uint_as_float(0x7fc00000u); }
+DEVICE bool is_finite(float x) { return fabsf(x) < infinity(); }
 DEVICE int thread() { return threadIdx.x; }
 DEVICE int lane() { return threadIdx.x % 32; }
 DEVICE int warp() { return threadIdx.x / 32; }
@@ -202,6 +204,11 @@ DEVICE void write(float* row, const Eight& x) {
     float4* to = reinterpret_cast<float4*>(row + own_column());
     to[0] = make_float4(x[0], x[1], x[2], x[3]);
     to[1] = make_float4(x[4], x[5], x[6], x[7]);
+}
+
+DEVICE Eight finite_part(Eight x) {
+    UNROLLED for (int i = 0; i < 8; ++i) x[i] = select(is_finite(x[i]), x[i], 0.0f);
+    return x;
 }
 
 // The product of two whole rows.

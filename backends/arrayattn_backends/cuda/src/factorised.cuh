@@ -288,7 +288,7 @@ DEVICE Eight unfiltered(const Factorised& a, const Eight& q, const Features& fea
 }
 
 // The causal scan. A step takes up to CHUNK rows, ending before the first key that rises too
-// far. Ordinary keys fill whole chunks, and keys that leap by hundreds only cost more steps.
+// far or is not finite. Ordinary keys fill whole chunks, and the others only cost more steps.
 struct Scan {
     Features features;
     int limits[4];
@@ -312,7 +312,7 @@ struct Scan {
             features.move_peak(d, peak);
             int limit = CHUNK;
             _Pragma("unroll 4") for (int i = CHUNK - 1; i > 0; --i) {
-                if (right.at[i][d] - peak > RISE) limit = i;
+                if (!(fmaf(values.at[i][d], 0.0f, right.at[i][d] - peak) <= RISE)) limit = i;
             }
             limit = across<32>(limit, [](int x, int y) { return min(x, y); });
             if (lane() == 0) limits[warp()] = limit;
@@ -330,6 +330,7 @@ struct Scan {
                 totals.at[i][d] = before + sum;
             }
             features.total[d] = before + sum;
+            ROLLED for (int i = count; i < CHUNK; ++i) values.at[i][d] = 0.0f;
         }
         shrink_state(sums, features, state);
         __syncthreads();

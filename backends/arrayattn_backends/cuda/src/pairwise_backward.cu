@@ -33,7 +33,7 @@ DEVICE void store_gradients(const BackwardSweep<OwnsKeys>& sweep, const Ending& 
         const int row = sweep.first_row + i;
         Eight gradient = read(ending.finished.rows[i]);
         if constexpr (READS_NORMS && !Values) {
-            const Eight x = load(features, row, true);
+            const Eight x = finite_part(load(features, row, true));
             const float twice = ending.d_norm2[i] * (OwnsKeys ? 2.0f : 2.0f * a.scale * a.scale);
             UNROLLED for (int j = 0; j < 8; ++j) gradient[j] += twice * x[j];
         }
@@ -56,7 +56,8 @@ DEVICE void store_omega_gradient(const BackwardSweep<OwnsKeys>& sweep, Ending& e
     const int count = rotated ? min(BLOCK_ROWS, sweep.own.length - sweep.first_row) : 0;
     float sums[4] = {};
     ROLLED for (int i = own_row(); i < count; i += THREADS / ROW_LANES) {
-        const Eight x = read(ending.finished.rows[i]), y = load(rows, sweep.first_row + i, true);
+        const Eight x = read(ending.finished.rows[i]);
+        const Eight y = finite_part(load(rows, sweep.first_row + i, true));
         UNROLLED for (int c = 0; c < 4; ++c) {
             sums[c] += x[2 * c] * y[2 * c + 1] - x[2 * c + 1] * y[2 * c];
         }
@@ -100,9 +101,11 @@ DEVICE void sweep_backward(const Pairwise& a, BackwardShared<OwnsKeys>& shared) 
             const float flow =
                 DROPOUT ? pair.dropped(flows.at[r][c] * a.kept_scale) : flows.at[r][c];
             Pull<OwnsKeys> at = {pair, partial, of_lag, flow, 0.0f, 0.0f};
-            const float share = !SOFTMAX ? 1.0f
-                                         : share_from(Rule::logit(at), at.query_float(T::PEAK),
-                                                      at.query_float(T::LOG_SHARE));
+            const float peak = at.query_float(T::PEAK);
+            at.own_share = 1.0f;
+            const float share =
+                SOFTMAX ? share_from(Rule::logit(at), peak, at.query_float(T::LOG_SHARE))
+                        : select(Rule::weight(at) != 0.0f, peak, 1.0f);
             at.own_share = select(visible(r, c), share, 0.0f);
             Rule::pull(at);
             dot = at.d_dot, flows.at[r][c] = at.dropped(at.weight);

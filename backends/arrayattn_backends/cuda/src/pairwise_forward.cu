@@ -90,6 +90,14 @@ DEVICE void hide(Pairs& pairs, const Visible<R>& visible, float hidden) {
     }
 }
 
+// Puts NaN where a spoiled key is not hidden.
+DEVICE void spoil(Pairs& pairs, unsigned spoiled, float hidden) {
+    if (!spoiled) return;
+    pairs.each([&](float& x, int, int c) {
+        if (Visible<R>::has(spoiled >> sum_column(0), c) && x != hidden) x = not_a_number();
+    });
+}
+
 DEVICE void finish(const ForwardSweep& sweep, Softmax& softmax, Finished<FORWARD_ROWS>& finished) {
     const Pairwise& a = sweep.a;
     const bool whole = a.splits == 1;
@@ -143,12 +151,16 @@ KERNEL(THREADS, 2) pairwise_forward(ARGUMENT Pairwise a) {
             x = SOFTMAX ? Rule::logit(at) : 1.0f;
         });
         hide(weights, visible, SOFTMAX ? -infinity() : 0.0f);
-        if constexpr (SOFTMAX) softmax.weigh(weights);
+        if constexpr (SOFTMAX) {
+            spoil(weights, sweep.spoiled_in(keys), -infinity());
+            softmax.weigh(weights);
+        }
         weights.each([&](float& x, int r, int c) {
             auto at = pair(r, c);
             at.own_share = x;
             x = at.dropped(Rule::weight(at));
         });
+        if constexpr (!SOFTMAX) spoil(weights, sweep.spoiled_in(keys), 0.0f);
         softmax.out.add(weights, keys.values);
     });
     finish(sweep, softmax, shared.finished);

@@ -15,8 +15,9 @@ DEVICE void prepare_tile(const Pairwise& a, unsigned block) {
     const bool inside = row < side.length, live = is_live<Keys>(a, batch, row);
     const bool backward = !Keys && side.values.data;
 
-    const bool read_features = a.reads_norms || side.copy_features;
-    const bool read_values = Keys ? side.spans || side.copy_values : backward;
+    const bool screened = Keys ? a.hides_pairs != 0 : backward;
+    const bool read_features = screened || a.reads_norms || side.copy_features;
+    const bool read_values = screened || (Keys && (side.spans || side.copy_values));
     Stored features = fetch(shared_rows(side.features, batch, head), row, live && read_features);
     Stored values = fetch(shared_rows(side.values, batch, head), row, live && read_values);
 
@@ -26,12 +27,23 @@ DEVICE void prepare_tile(const Pairwise& a, unsigned block) {
         features = narrowed(rotate(widened(features)));
         if (a.rotate_values) values = narrowed(rotate(widened(values))), out = rotate(out);
     }
-    if (inside && side.copy_features) keep(side.ready_features, batch, head, row, features);
-    if (inside && side.copy_values) keep(side.ready_values, batch, head, row, values);
 
     // Norms of the rounded rows make a residual a true squared distance, as the sweep sees it.
-    const float norm2 = row_product(widened(features), widened(features));
-    const float product = row_product(widened(values), Keys ? widened(values) : out);
+    const Eight x = widened(features), y = widened(values);
+    float norm2 = row_product(x, x), product = row_product(y, Keys ? y : out);
+    if (screened && __any_sync(WHOLE_WARP, !is_finite(norm2 + product))) {
+        const bool spoiled = row_product(x, Eight{}) + row_product(y, Eight{}) != 0.0f;
+        float used = 0.0f;
+        UNROLLED for (int i = 0; i < 8; ++i) used += y[i] != 0.0f;
+        used = sum_across<ROW_LANES>(used);
+        if (Keys && spoiled) norm2 = not_a_number();
+        if (!Keys && (spoiled || !is_finite(product))) {
+            product = used != 0.0f ? not_a_number() : infinity();
+        }
+        features = narrowed(finite_part(x)), values = narrowed(finite_part(y));
+    }
+    if (inside && side.copy_features) keep(side.ready_features, batch, head, row, features);
+    if (inside && side.copy_values) keep(side.ready_values, batch, head, row, values);
     if (own_column() == 0) {
         measures_of(a, side, batch, head, row) = {Keys ? norm2 : norm2 * a.scale * a.scale,
                                                   product};

@@ -12,8 +12,13 @@ DEVICE void hoist_tokens(const Pairwise& a, unsigned job) {
     const int pair = job / side.tiles, batch = pair / a.heads, head = pair % a.heads;
     const int i = lane(), wanted_row = job % side.tiles * TILE + i;
     const int row = min(wanted_row, side.length - 1);
-    const bool live = is_live<Keys>(a, batch, wanted_row);
-    const Measures measures = side.measures ? measures_of(a, side, batch, head, row) : Measures{};
+    bool live = is_live<Keys>(a, batch, wanted_row);
+    Measures measures = side.measures ? measures_of(a, side, batch, head, row) : Measures{};
+    const bool has_d_lse = BACKWARD && !Keys && a.d_lse.data;
+    const float d_lse = has_d_lse ? Rows(a.d_lse, batch, head).at<float>(row) : 0.0f;
+    const bool spoiled = Keys ? a.hides_pairs && measures.norm2 != measures.norm2
+                              : BACKWARD && !is_finite(measures.product - d_lse);
+    if (spoiled) measures.norm2 = 0.0f;
     T& terms = static_cast<T*>(side.terms)[job];
 
     const HeadWords<Rule> of_head = head_words<Rule>(a, head);
@@ -38,13 +43,19 @@ DEVICE void hoist_tokens(const Pairwise& a, unsigned job) {
     }
     if constexpr (BACKWARD && !Keys) {
         const float total = Rows(a.total, batch, head).at<float>(row);
-        const float d_lse = a.d_lse.data ? Rows(a.d_lse, batch, head).at<float>(row) : 0.0f;
-        terms.at(T::PEAK, i) = Rows(a.peak, batch, head).at<float>(row);
+        terms.at(T::PEAK, i) = SOFTMAX ? Rows(a.peak, batch, head).at<float>(row) : 1.0f;
         terms.at(T::LOG_SHARE, i) = total == 0.0f ? -infinity() : -log2f(total);
-        terms.at(T::MEAN, i) = total == 0.0f ? 0.0f : measures.product - d_lse;
+        terms.at(T::MEAN, i) = total == 0.0f || spoiled ? 0.0f : measures.product - d_lse;
+        if (spoiled) {
+            // Under the lowest peak, a pair that counts has an infinite share, and NaN gradients.
+            live &= total != 0.0f && (measures.product != infinity() || d_lse != 0.0f);
+            terms.at(T::PEAK, i) = !SOFTMAX ? not_a_number() : live ? LOWEST : infinity();
+            terms.at(T::LOG_SHARE, i) = 0.0f;
+        }
     }
     const unsigned live_bits = __ballot_sync(WHOLE_WARP, live);
-    if (i < 4) terms.at(T::COUNT, i) = __uint_as_float(live_bits);
+    const unsigned spoiled_bits = __ballot_sync(WHOLE_WARP, spoiled);
+    if (i < 4) terms.at(T::COUNT, i) = __uint_as_float(i == 1 ? spoiled_bits : live_bits);
 }
 
 // A warp takes 32 entries of a table.

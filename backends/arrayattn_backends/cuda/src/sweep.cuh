@@ -81,6 +81,15 @@ struct ByteLoader {
     }
 };
 
+// Puts zeros in the rows from `first` on whose bits are set. Call a barrier before reading them.
+template <int RowCount>
+DEVICE void clear_rows(RowTile<RowCount>& tile, int first, unsigned bits) {
+    ROLLED for (; bits; bits >>= 1, ++first) {
+        unsigned* row = reinterpret_cast<unsigned*>(tile.bytes[first]);
+        if (bits & 1 && thread() < WIDTH * ITEM / 4) row[thread()] = 0;
+    }
+}
+
 // Which of a thread's pairs in a tile are allowed.
 template <int R>
 struct Visible {
@@ -188,6 +197,19 @@ struct Sweep {
         }
         ptx::finish_copies();
         __syncthreads();
+        if constexpr (BACKWARD && !COPIES_ALL) {
+            ROLLED for (int i = 0; own.terms && i < RowCount / TILE; ++i) {
+                const unsigned spoiled = shared.terms[i].spoiled();
+                clear_rows(shared.own[0], i * TILE, spoiled);
+                clear_rows(shared.own[1], i * TILE, spoiled);
+            }
+            __syncthreads();
+        }
+    }
+
+    // Those that are still to be cleared.
+    DEVICE unsigned spoiled_in(const Streamed& streamed) const {
+        return !COPIES_ALL && (OwnsKeys || a.hides_pairs) ? streamed.terms.spoiled() : 0u;
     }
 
     // Calls visit(tile, streamed, visible) for each tile in which this warp has an allowed pair,
@@ -213,7 +235,8 @@ struct Sweep {
         // Going forward, a row past the end does no harm, for its results are dropped.
         unsigned alive[R], any_alive = 0;
         UNROLLED for (int r = 0; r < R; ++r) {
-            const bool live = is_live<OwnsKeys>(a, batch, row_of(r));
+            bool live = is_live<OwnsKeys>(a, batch, row_of(r));
+            if (BACKWARD && !OwnsKeys && MAY_HIDE) live &= own_terms().live() >> own_token(r) & 1;
             alive[r] = live || !BACKWARD ? ~0u : 0u, any_alive |= live;
         }
         const Range top = seen_by_warp_row(0), bottom = seen_by_warp_row(WARP_ROWS - 1);
@@ -239,8 +262,14 @@ struct Sweep {
             __syncthreads();
             if (n + 1 < end) start(shared.streamed[~n & 1], next);
 
-            const Streamed& streamed = shared.streamed[n & 1];
+            Streamed& streamed = shared.streamed[n & 1];
             Visible<R> visible = {!uncut.has(tile), ~0u, {}};
+            if (const unsigned spoiled = spoiled_in(streamed)) {
+                clear_rows(streamed.features, 0, spoiled), clear_rows(streamed.values, 0, spoiled);
+                // The operands of a query that gives nothing may be NaN too.
+                if (OwnsKeys && MAY_HIDE) visible.columns = streamed.terms.live();
+                __syncthreads();
+            }
             if (!OwnsKeys && a.key_mask.data) visible.columns = streamed.terms.live();
             if (!visible.columns) continue;
             UNROLLED for (int r = 0; r < R; ++r) {

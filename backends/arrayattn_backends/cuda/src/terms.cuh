@@ -111,7 +111,8 @@ struct alignas(16) Terms {
     static constexpr int OF_RULE = Keys ? KeyWords::COUNT : QueryWords<Rule>::COUNT;
     static constexpr int TIME_HIGH = OF_RULE, TIME_LOW = TIME_HIGH + 1;  // their sum is the time
     static constexpr int HASH = TIME_HIGH + 2 * READS_TIMES;
-    // Going back, a pair's share is exp(logit - PEAK) 2^LOG_SHARE.
+    // Going back, a pair's share is exp(logit - PEAK) 2^LOG_SHARE. Without a softmax, PEAK is the
+    // share of a pair whose weight is not zero.
     static constexpr int PEAK = HASH + DROPOUT, LOG_SHARE = PEAK + 1, MEAN = PEAK + 2;
     static constexpr int COUNT = PEAK + (BACKWARD && !Keys ? 3 : 0);
 
@@ -119,8 +120,9 @@ struct alignas(16) Terms {
 
     DEVICE float& at(int word, int token) { return words[word * TILE + token]; }
     DEVICE float at(int word, int token) const { return words[word * TILE + token]; }
-    // A bit for each token that exists and is not masked.
+    // A bit for each token that exists and is not masked, nor a spoiled query that gives nothing.
     DEVICE unsigned live() const { return __float_as_uint(at(COUNT, 0)); }
+    DEVICE unsigned spoiled() const { return __float_as_uint(at(COUNT, 1)); }
 };
 
 constexpr int LAG_PLANES = (LagWords::COUNT + 3) / 4;

@@ -3,7 +3,9 @@
 
 constexpr int TILE = 32;
 
-// Of a token's rows as the sweeps see them: rotated, and rounded.
+// Of a token's rows as the sweeps see them: rotated, and rounded. A token is *spoiled* if they are
+// not finite: see spoiled.py. Such a key's norm is NaN. Such a query's product is infinite if its
+// cotangent is zero, and otherwise NaN.
 struct alignas(8) Measures {
     float norm2;    // of the features; a query's are scaled
     float product;  // a key's value times itself, or a query's cotangent times its output

@@ -30,8 +30,9 @@ INLINE void sweep(const thread Call& call, const thread Head& head, int block) {
     const uint stream = stream_of(call, head);
     const Span span = keys_near(call, head, i), all = keys_of_block(call, head, block);
 
-    const Features query = load(call, query_tokens(call, head), i, i < call.queries);
-    const Features cotangent = load(call, cotangent_tokens(call, head), i, i < call.queries);
+    const bool exists = i < call.queries;
+    const Features query = finite_part(load(call, query_tokens(call, head), i, exists));
+    const Features cotangent = finite_part(load(call, cotangent_tokens(call, head), i, exists));
     Features dq = {};
     Sums sums = {};
     for (int first = all.first; first < all.stop; first += kColumns) {

@@ -17,6 +17,10 @@ INLINE float fast_exp(float x) { return metal::fast::exp2(x * M_LOG2E_F); }
 
 INLINE float nonzero(float x) { return x == 0.0f ? 1.0f : x; }
 
+INLINE bool is_finite(float x) { return metal::fabs(x) < INFINITY; }
+
+INLINE float finite_part(float x) { return is_finite(x) ? x : 0.0f; }
+
 // Where a head starts in a strided array.
 INLINE long head_offset(const constant long* strides, int batch, int head) {
     return batch * strides[0] + head * strides[1];

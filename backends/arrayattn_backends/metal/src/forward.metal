@@ -17,6 +17,7 @@ INLINE void run(const thread Call& call) {
         if (leads_row) total = fast_exp(call.sinks[head.head] - peak);
     }
 
+    if (place_in_group(call) < kColumns) call.spoiled[place_in_group(call)] = -1;
     const int step = kColumns * call.splits;
     for (int first = all.first + kColumns * split; first < all.stop; first += step) {
         BARRIER;
@@ -47,15 +48,27 @@ INLINE void run(const thread Call& call) {
                 weights.x[n] = Rule::weight(pairs[n]) * factor;
             }
         }
+        if (metal::simd_any(call.spoiled[call.lane % kColumns] == first)) {
+            UNROLL for (int n = 0; n < kHeld; ++n) {
+                const bool counts = kSoftmax ? logits.x[n] != -INFINITY : weights.x[n] != 0.0f;
+                if (counts && call.spoiled[column_of(call.lane, n)] == first) {
+                    added = weights.x[n] = NAN;
+                }
+            }
+        }
         peak = highest, total = total * rescale + added;
         UNROLL for (int n = 0; n < kWidth / 4; ++n) out.x[n] *= rescale;
         add_weighted(call, out, weights, call.second_tile);
     }
 
-    total = row_sum(total);
+    float spoiled = 0.0f;  // a rule may make finite weights of an infinite query
+    UNROLL for (int n = 0; n < kWidth / 4; ++n) spoiled = is_finite(query.x[n]) ? spoiled : NAN;
+    total = row_sum(total), spoiled = row_sum(spoiled);
     if (i >= call.queries) return;
+    if (total == 0.0f) spoiled = 0.0f;
+    total += spoiled;
     const long row = (long(split) * call.batch * call.heads + head.index) * call.queries + i;
-    const float share = kSoftmax ? 1.0f / nonzero(total) : 1.0f;
+    const float share = kSoftmax ? 1.0f / nonzero(total) : 1.0f + spoiled;
     UNROLL for (int n = 0; n < kWidth / 4; ++n) out.x[n] *= share;
     store(call, out, call.out + row * call.value_width, call.value_width);
     if (leads_row) call.peaks[row] = peak, call.totals[row] = total;

@@ -47,7 +47,7 @@ struct Token {
 INLINE float norm2_of(const device Data* rows, const constant long* strides, int row, int width) {
     float total = 0.0f;
     for (int d = 0; d < width; ++d) {
-        const float x = float(rows[row * strides[2] + d * strides[3]]);
+        const float x = finite_part(float(rows[row * strides[2] + d * strides[3]]));
         total = metal::fma(x, x, total);
     }
     return total;

@@ -43,6 +43,11 @@ INLINE Features load(const thread Call& call, Tokens tokens, int token, bool is_
     return row;
 }
 
+INLINE Features finite_part(Features row) {
+    UNROLL for (int n = 0; n < kWidth / 4; ++n) row.x[n] = finite_part(row.x[n]);
+    return row;
+}
+
 INLINE void store(const thread Call& call, Features row, device float* target, int width) {
     UNROLL for (int n = 0; n < kWidth / 4; ++n) {
         if (column_of(call.lane, n) < width) target[column_of(call.lane, n)] = row.x[n];
@@ -50,6 +55,7 @@ INLINE void store(const thread Call& call, Features row, device float* target, i
 }
 
 // Fills a tile from token `first` on. Tokens from `stop` on are zeros, and so are masked keys.
+// So is what is not finite, as spoiled.py explains, and `call.spoiled` has `first` for its token.
 INLINE void stage(const thread Call& call, const thread Head& head, threadgroup Data* tile,
                   Tokens tokens, int first, int stop, bool are_keys) {
     const int d = place_in_group(call) % kWidth, step = kThreads / kWidth;
@@ -58,7 +64,9 @@ INLINE void stage(const thread Call& call, const thread Head& head, threadgroup 
     for (; column < kColumns; column += step, at += step * tokens.token_stride) {
         const bool is_real = d < tokens.width && first + column < stop &&
                              (!are_keys || is_real_key(call, head, first + column));
-        tile[column * kStride + d] = is_real ? Data(tokens.first[at]) : Data(0.0f);
+        const Data x = is_real ? Data(tokens.first[at]) : Data(0.0f);
+        tile[column * kStride + d] = is_finite(float(x)) ? x : Data(0.0f);
+        if (!is_finite(float(x))) call.spoiled[column] = first;
     }
 }
 

@@ -14,8 +14,8 @@ constexpr CompiledFormula<T> kCompiled[] = {
     compiled<Alibi, T>(0xd4220d724bdd6f, 1),
     compiled<Softcap, T>(0x7075c22685c4fe0, 1),
     compiled<Bias, T>(0x1f644def23c556f, 1),
-    compiled<Student, T>(0x65f826cc2761907, 6),
-    compiled<Gaussian, T>(0x7f8ebab159f1477, 6),
-    compiled<TimedStudent, T>(0x3b0ed19d6f8cd24, 6),
-    compiled<TimedGaussian, T>(0x45746185f8a637, 6),
+    compiled<Student, T>(0xd06c78c5ac2c40d, 6),
+    compiled<Gaussian, T>(0x53a4d75de8778f7, 6),
+    compiled<TimedStudent, T>(0x93c095a0d6a3587, 6),
+    compiled<TimedGaussian, T>(0x938267d9d3151a1, 6),
 };

@@ -9,22 +9,28 @@ struct TimedGaussian {
     };
     template <class At> RULE_FUNCTION void head(RULE_CONTEXT at) {
         using F = typename At::Float;
-        const auto x0 = at.operand_float(2);
-        const auto x1 = at.operand_float(4);
-        const auto x2 = tame::divide(F(2.0), x1);
-        const auto x3 = at.operand_float(5);
-        const auto x4 = -x3;
-        at.set_float(0, at.operand_float(0));
-        at.set_float(1, x0);
-        at.set_float(2, at.operand_float(3));
-        at.set_float(3, at.operand_float(1));
-        at.set_float(4, x2);
-        at.set_float(5, x4);
-        if (at.backward()) at.set_float(6, x3);
-        if (at.backward()) at.set_float(7, x4 * F(0.5));
-        if (at.backward()) at.set_float(8, x4 * x2);
-        if (at.backward()) at.set_float(9, x0 + x0);
-        if (at.backward()) at.set_float(10, x4 * (-tame::divide(x2, x1)));
+        const auto x0 = at.operand_float(0);
+        const auto x1 = at.operand_float(2);
+        const auto x2 = at.operand_float(3);
+        const auto x3 = at.operand_float(1);
+        const auto x4 = op::logical_and(op::less_equal(F(0.0), x0), op::less_equal(F(0.0), x3));
+        const auto x5 = op::logical_and(op::logical_and(x4, op::less_equal(F(0.0), x1)), op::less_equal(F(0.0), x2));
+        const auto x6 = at.operand_float(4);
+        const auto x7 = tame::divide(F(2.0), x6);
+        const auto x8 = op::where(op::logical_and(x5, op::less(F(0.0), x6)), F(0.0), F(RULE_NAN));
+        const auto x9 = at.operand_float(5) + x8;
+        const auto x10 = -x9;
+        at.set_float(0, x0);
+        at.set_float(1, x1);
+        at.set_float(2, x2 + op::where(x5, F(0.0), F(RULE_NAN)));
+        at.set_float(3, x3);
+        at.set_float(4, x7);
+        at.set_float(5, x10);
+        if (at.backward()) at.set_float(6, x9);
+        if (at.backward()) at.set_float(7, x10 * F(0.5));
+        if (at.backward()) at.set_float(8, x10 * x7);
+        if (at.backward()) at.set_float(9, x1 + x1);
+        if (at.backward()) at.set_float(10, x10 * (-tame::divide(x7, x6)));
     }
     template <class At> RULE_FUNCTION void query(RULE_CONTEXT at) {
         using F = typename At::Float;

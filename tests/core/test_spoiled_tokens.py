@@ -1,0 +1,68 @@
+"""NaN or infinity in a token reaches the rows that see it, and no others."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import arrayattn as aa
+from tests.compare import assert_close
+from tests.spoiled_tokens import CASES, hides_by_a_sum
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:array_api_strict")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_outputs_and_gradients(backend, name):
+    if backend.impl == "fused" and backend.library.kernel == "mx.fast":
+        backend = replace(backend, impl="auto")  # it takes no rule and no sinks
+    CASES[name].check(backend)
+    if backend.library.kernel == "mx.fast":  # which serves an output that needs no gradient
+        CASES[name].check(backend, gradients=False)
+
+
+@pytest.mark.parametrize("count", [1, 2, 6])
+@pytest.mark.parametrize("name", ["k", "v"])
+def test_decoding(backend, name, count):
+    library, impl = backend.library, "auto" if backend.impl == "fused" else backend.impl
+    clean = dict(zip("qkv", np.random.default_rng(0).normal(size=(3, 1, 2, 12, 4)), strict=True))
+    dirty = clean | {name: clean[name].copy()}
+    dirty[name][..., 3, 0] = np.nan
+    for function, more in [
+        (aa.softmax_attention, {"window": (3, 0)}),
+        (hides_by_a_sum, {"table": library.array(np.zeros(1), "float32")}),
+    ]:
+        whole = function(
+            *(library.array(x, "float32") for x in clean.values()), causal=True, **more
+        )
+        state, outs = aa.DecodeState(), []
+        for start in range(0, 12, count):
+            new = [
+                library.array(x[..., start : start + count, :], "float32") for x in dirty.values()
+            ]
+            outs.append(library.numpy(aa.decode(function, state, *new, impl=impl, **more)))
+        out, others = np.concatenate(outs, axis=2), [0, 1, 2, *range(7, 12)]
+        assert np.isnan(out[:, :, 3:7, 0]).all()
+        assert_close(out[:, :, others], library.numpy(whole)[:, :, others], 2e-5)
+
+
+@pytest.mark.libraries("jax")
+@pytest.mark.parametrize("masked", [False, True])
+def test_under_jit_and_grad(backend, masked):
+    import jax
+
+    options = {"mask": jax.numpy.tri(9, dtype=bool)} if masked else {"causal": True}
+
+    @jax.jit
+    def early_rows(x):
+        def loss(x):
+            out = aa.softmax_attention(*x, impl=backend.impl, **options)
+            return jax.numpy.sin(out[:, :6]).sum(), out
+
+        return jax.grad(loss, has_aux=True)(x)
+
+    x = jax.random.normal(jax.random.key(0), (3, 2, 9, 4))
+    (expected, clean), (found, out) = early_rows(x), early_rows(x.at[:, :, 6].set(np.nan))
+    assert np.isnan(out[:, 6:]).all()
+    assert_close(out[:, :6], clean[:, :6], 2e-6)
+    assert_close(found, expected, 2e-5)
