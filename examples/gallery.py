@@ -27,10 +27,10 @@ def t5_buckets(count=32, radius=128):
     return np.where(lag < exact, lag, np.minimum(exact + (growth * exact).astype(int), count - 1))
 
 
-@aa.score_rule(before="query", upto="key")
-def forgetting_attention(xp, pair, before, upto):
-    """Each key fades by the gates since. Both operands are the running sum of the log gates."""
-    return pair.score + (before - upto)
+@aa.score_rule(log_gates="span")
+def forgetting_attention(xp, pair, log_gates):
+    """Each key fades by the gates of the tokens since."""
+    return pair.score + log_gates
 
 
 @aa.score_rule(shift="head", softmax=False)
@@ -78,7 +78,7 @@ def noisy_token_rfa(xp, pair, mu, sigma2, eta2, gamma2, nu, tau):
 def example_calls(heads=4, side=16, width=32):
     """Each rule, with operands and options for (..., heads, side², width) data."""
     rng, length = np.random.default_rng(0), side * side
-    gates = np.cumsum(np.log(rng.uniform(0.8, 1, (heads, length))), axis=-1)
+    gates = np.log(rng.uniform(0.8, 1, (heads, length)))
     omega, *noise = aa.rfa_dynamics(heads, width)
     by_token = [*noise[:2], rng.uniform(0.5, 5, length), *noise[3:]]
     causal = {"causal": True}
@@ -86,7 +86,7 @@ def example_calls(heads=4, side=16, width=32):
     return [
         (soft_capped, [2.0], causal),
         (t5_attention, [rng.standard_normal((heads, 32))[:, t5_buckets()]], causal),
-        (forgetting_attention, [gates, gates], causal),
+        (forgetting_attention, [gates], causal),
         (sigmoid_attention, [-np.log(length)], causal),
         (rbf_attention, [width**0.25], {}),
         (neighbourhood_attention, [side, 2], {}),

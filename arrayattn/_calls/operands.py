@@ -1,5 +1,6 @@
-"""Checks of what the pairwise engine takes beside its data: operands, a seed and a start."""
+"""Checks of what the pairwise engine takes beside its data: operands, a seed, a start, times."""
 
+import math
 from typing import Any
 
 from arrayattn._calls.arguments import Arguments
@@ -12,17 +13,27 @@ _GRAPH_TYPES = {"float": "float", "integer": "int", "bool": "bool"}
 
 
 def add_operand(
-    arguments: Arguments, name: str, x: Any, kind: str, types: tuple[str, ...] = ("float",)
+    arguments: Arguments,
+    name: str,
+    x: Any,
+    kind: str,
+    types: tuple[str, ...] = ("float",),
+    exact: bool = False,
 ) -> str:
     """Add it in the engines' layout, and describe it as `operands_of` reads: "name:kind:type ".
 
-    It goes as the cheapest kind that holds it: a number as "head", one row of pairs as "key".
+    It goes as the cheapest kind that holds it: a number as "head", one row of pairs as "key". If
+    it is to stay `exact`, float64 is not narrowed, and its type is "wide".
     """
+    if kind == "span":
+        arguments.check(name, x, "float")
+        _add_by_token(arguments, name, x, "key", "float", exact=True)
+        return f"{name}:span:float "
     is_plain = isinstance(x, bool) or is_number(x)
     if kind == "head" or (is_plain and types == ANY_TYPE and kind != "lag"):
-        kind, found = "head", arguments.per_head(name, x, kinds=types)
+        kind, found = "head", arguments.per_head(name, x, kinds=types, exact=exact)
     elif kind == "lag":
-        found = arguments.per_head(name, x, None, kinds=types)
+        found = arguments.per_head(name, x, None, kinds=types, exact=exact)
         if x.shape[-1] % 2 == 0:
             raise ValueError(
                 f"{name} has shape {tuple(x.shape)}; a lag table has an odd size, 2R + 1, with the "
@@ -30,11 +41,19 @@ def add_operand(
             )
     else:
         found = arguments.check(name, x, *types)
-        kind = _add_by_token(arguments, name, x, kind, found)
+        kind = _add_by_token(arguments, name, x, kind, found, exact)
+    if exact and found == "float":
+        if is_plain:
+            xp, heads = arguments.xp, (arguments.heads,)
+            arguments.arrays[name] = xp.full(heads, x, dtype=xp.float64, device=arguments.device)
+        if arguments.arrays[name].dtype == arguments.xp.float64:
+            return f"{name}:{kind}:wide "
     return f"{name}:{kind}:{_GRAPH_TYPES[found]} "
 
 
-def _add_by_token(arguments: Arguments, name: str, x: Array, kind: str, found: str) -> str:
+def _add_by_token(
+    arguments: Arguments, name: str, x: Array, kind: str, found: str, exact: bool
+) -> str:
     queries, keys = arguments.length("q"), arguments.length("k")
     tokens = {"query": (queries,), "key": (keys,), "pair": (queries, keys)}[kind]
     heads, *own = arguments.require_broadcast(name, x, tokens)
@@ -47,7 +66,9 @@ def _add_by_token(arguments: Arguments, name: str, x: Array, kind: str, found: s
             added, (*added.shape[:2], queries if kind == "query" else keys)
         )
     # A dense bias stays as narrow as it came, since a wider copy would be the call's largest array.
-    if kind != "pair" or found != "float":
+    if exact and added.dtype == arguments.xp.float64:
+        arguments.arrays[name] = added
+    elif kind != "pair" or found != "float":
         arguments.arrays[name] = cast(arguments.xp, added, arguments.dtype_for(found))
     return kind
 
@@ -106,3 +127,35 @@ def add_query_start(arguments: Arguments, start: Any) -> int | None:
     arguments.require_batch("query_start", start)
     arguments.add_batched("query_start", cast(xp, start, dtype), (), False)
     return None
+
+
+def refuse_wrapped_times(arguments: Arguments) -> None:
+    """Call it after `times` and `key_mask`.
+
+    A library without 64-bit integers has wrapped larger ones round before they get here. Their
+    differences are still right unless some wrapped more often than others, which spreads them over
+    half the range or more. Where a trace hides the values, such an item's times become NaN.
+    """
+    backend, xp, arrays = arguments.backend, arguments.xp, arguments.arrays
+    if backend.index_dtype == xp.int64:
+        return
+    label, value, *_ = arguments.sources["times"]
+    if not backend.owns(value) or backend.kind(value) != "integer" or 0 in value.shape:
+        return
+    times, real = xp.sum(arrays["times"], axis=2), arrays.get("key_mask", True)
+    latest = xp.max(xp.where(real, times, -math.inf), axis=1)
+    earliest = xp.min(xp.where(real, times, math.inf), axis=1)
+    if "query_times" in arrays:
+        asked = xp.sum(arrays["query_times"], axis=2)
+        latest = xp.maximum(latest, xp.max(asked, axis=1, initial=-math.inf))
+        earliest = xp.minimum(earliest, xp.min(asked, axis=1, initial=math.inf))
+    wrapped = latest - earliest >= 2.0**31
+    known = None if backend.on_accelerator(wrapped) else backend.host_copy(wrapped)
+    if known is not None and known.any():
+        raise ValueError(
+            f"{label} lie 2³¹ or more apart, as they do once {backend.name} has narrowed large "
+            "integers to 32 bits. Pass a NumPy array, subtract their start first, or enable 64 bits"
+        )
+    if known is None:
+        lost = xp.any(wrapped) if arrays["times"].shape[0] == 1 else wrapped[:, None, None]
+        arrays["times"] = xp.where(lost, math.nan, arrays["times"])

@@ -53,7 +53,7 @@ def positions(backend: Backend, start: int | Array, count: int, like: Array) -> 
     return whole_times(backend, counted(backend, start, count, like), like)
 
 
-def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
+def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
     """a + b rounded, and the error of that rounding (Knuth)."""
     total = a + b
     b_kept = total - a
@@ -72,11 +72,11 @@ def elapsed(
     for part in range(times.shape[-1]):
         term = times[..., part]
         if origin is not None:
-            term, error = _two_sum(term, -origin[..., part])
+            term, error = two_sum(term, -origin[..., part])
             low = low + error
-        high, error = _two_sum(high, term)
+        high, error = two_sum(high, term)
         low = low + error
-    return xp.stack(_two_sum(high, low), axis=-1)
+    return xp.stack(two_sum(high, low), axis=-1)
 
 
 def lags(xp: Any, query_times: Array, key_times: Array, dtype: Any) -> Array:
@@ -106,8 +106,8 @@ def _turns_in_float32(xp: Any, times: Array, omega: Array, omega_error: Array | 
     # 1/2π = 2608/2¹⁴ − 3321/2²⁷ + rest. Whole numbers survive being printed into a compiled kernel.
     rest = 1 / math.tau - 2608 / 2**14 + 3321 / 2**27
     leading, trailing = _halves(omega)
-    rate, first_error = _two_sum(leading * 2608 / 2**14, trailing * 2608 / 2**14)
-    rate, second_error = _two_sum(rate, leading * -3321 / 2**14 / 2**13)
+    rate, first_error = two_sum(leading * 2608 / 2**14, trailing * 2608 / 2**14)
+    rate, second_error = two_sum(rate, leading * -3321 / 2**14 / 2**13)
     rate_error = first_error + second_error - trailing * (3321 / 2**27)
     rate_error = rate_error + omega * rest + omega_error / math.tau
 

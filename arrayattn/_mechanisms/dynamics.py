@@ -7,7 +7,7 @@ import numpy as np
 
 from arrayattn._calls.arguments import check_kind
 from arrayattn._calls.options import count, flag, is_number, number
-from arrayattn._engines.arrays import at_least, softplus
+from arrayattn._engines.arrays import at_least, softplus, working_dtype
 from arrayattn._routing.dispatch import NUMPY, backend_of
 from arrayattn_backends.problems import Array
 
@@ -37,12 +37,15 @@ Dynamics.__module__ = "arrayattn"  # so that a pickle names no private module
 
 
 def like_array(host: Array, like: Array | None) -> Array:
-    """A float64 NumPy array in the library, device and dtype of `like`."""
+    """A float64 NumPy array in the library and device of `like`, and in its working dtype.
+
+    In 16 bits, ω would drift in phase along a sequence.
+    """
     if like is None:
         return host
     backend = backend_of(like=like)
     check_kind(backend.kind(like), "like", like, ["float"])
-    return backend.from_numpy(host, like, like.dtype)
+    return backend.from_numpy(host, like, working_dtype(backend.xp, like.dtype))
 
 
 def rfa_dynamics(
@@ -61,7 +64,8 @@ def rfa_dynamics(
     both, head h decays at `damping` times the top frequency of its SC-RFA share, except that the
     first `undamped_heads` do not decay: by default a quarter of them if damping < 1, else none.
 
-    The arrays follow `like` in library, device and dtype, and are NumPy float64 without it.
+    The arrays follow `like` in library, device and dtype, but are at least float32. Without it
+    they are NumPy float64.
     """
     heads, width = count("heads", heads), count("width", width)
     if width % 4:

@@ -7,7 +7,7 @@ from typing import Any
 from arrayattn._calls.arguments import Arguments, unplaced
 from arrayattn._calls.cache import Cache
 from arrayattn._calls.call import Call, Operation, Results
-from arrayattn._calls.operands import add_dropout, add_query_start
+from arrayattn._calls.operands import add_dropout, add_query_start, refuse_wrapped_times
 from arrayattn._calls.options import band, flag
 from arrayattn._engines.arrays import (
     cast,
@@ -38,6 +38,10 @@ from arrayattn_backends.protocols import Arrays
 from arrayattn_backends.spoiled import finite_part
 from arrayattn_backends.tiles import counted, tokens_from
 
+SPAN = ":span:"  # in the description of a rule's operands
+
+# The first query's position, the documents, and the keys' and queries' times.
+Layout = tuple[int | Array, Segments | None, Array | None, Array | None]
 Shared = tuple[int | None, int | None, int | None, float, bool]
 
 
@@ -52,28 +56,33 @@ def shared_options(
     dropout: object,
     seed: Any,
     return_lse: object,
+    operands: str = "",
 ) -> Shared:
     """Check them, after any times. The result is the first fields of a `PairwiseOperation`."""
     arguments.key_mask(key_mask)
+    if "times" in arguments.arrays:
+        refuse_wrapped_times(arguments)
     arguments.mask(mask)
     start = add_query_start(arguments, query_start)
-    if segments is not None or "times" in arguments.arrays:
+    if segments is not None or "times" in arguments.arrays or SPAN in operands:
         arguments.segments(segments)
         if "query_start" not in arguments.arrays:
-            _require_places(arguments.arrays, start)
+            _require_places(arguments.arrays, operands, start)
     rate = add_dropout(arguments, dropout, seed)
     return (*band(causal, window), start, rate, flag("return_lse", return_lse))
 
 
-def _lacked_without_place(arrays: Arrays) -> str | None:
+def _lacked_without_place(arrays: Arrays, operands: str) -> str | None:
     """What a query takes from its position among the keys, if anything."""
     if "segments" in arrays:
         return "segment"
+    if SPAN in operands:
+        return 'span to the keys, which a "span" operand needs'
     return "time: give query_times" if "times" in arrays and "query_times" not in arrays else None
 
 
-def _require_places(arrays: Arrays, start: int | None) -> None:
-    lacked = _lacked_without_place(arrays)
+def _require_places(arrays: Arrays, operands: str, start: int | None) -> None:
+    lacked = _lacked_without_place(arrays, operands)
     if lacked and (reason := unplaced(arrays["q"].shape[2], arrays["k"].shape[2], start)):
         raise ValueError(f"{reason}, so some have no {lacked}")
 
@@ -132,33 +141,29 @@ class PairwiseOperation(Operation):
         timed = "times" in arrays or "query_times" in arrays
         if timed and call.impl != "blank":
             key_times, query_times = engine_times(call.backend, arrays, start, segments)
-        return self._problem(call, arrays, start, segments, key_times, query_times, wide_out)
+        return self._problem(
+            call, arrays, (start, segments, key_times, query_times), wide_out, None
+        )
 
     def _check_starts(self, call: Call, arrays: Arrays) -> None:
-        if call.impl != "blank" and ("segments" in arrays or "times" in arrays):
+        if call.impl != "blank" and _lacked_without_place(arrays, self.operands):
             starts = call.backend.host_copy(arrays["query_start"])
             for start in () if starts is None else sorted(set(starts.tolist())):
-                _require_places(arrays, start)
+                _require_places(arrays, self.operands, start)
 
     def _problem(
-        self,
-        call: Call,
-        arrays: Arrays,
-        start: int | Array,
-        segments: Segments | None,
-        key_times: Array | None,
-        query_times: Array | None,
-        wide_out: bool = False,
-        first_position: int = 0,
+        self, call: Call, arrays: Arrays, layout: Layout, wide_out: bool, cache: Cache | None
     ) -> Pairwise:
+        """With a `cache`, that of the new tokens among themselves."""
+        start, segments, key_times, query_times = layout
         formula, get = self.formula(key_times is not None), arrays.get
         scale = default_scale(self.scale, arrays["k"])
         operands: list[Array] = [get(operand.name) for operand in formula.operands]
         for place, operand in enumerate(formula.operands):
-            if operands[place] is None:
+            if operands[place] is None and operand in (SCALE, QUERY_INDEX, KEY_INDEX):
                 operands[place] = _of_pair(call, arrays, operand.name, start, segments, scale)
-                if operand != SCALE and first_position:
-                    operands[place] = operands[place] + first_position
+                if operand != SCALE and cache and cache.length:
+                    operands[place] = operands[place] + cache.length
         return Pairwise(
             arrays["q"],
             arrays["k"],
@@ -192,7 +197,7 @@ class PairwiseOperation(Operation):
 
     def _attend(self, call: Call, arrays: Arrays, wide_out: bool) -> Attended:
         attended = call.pairwise(self.problem(call, arrays, wide_out))
-        if "query_start" not in arrays or not _lacked_without_place(arrays):
+        if "query_start" not in arrays or not _lacked_without_place(arrays, self.operands):
             return attended
         # A trace hides a start that would be refused.
         xp, q = call.backend.xp, arrays["q"]
@@ -225,7 +230,8 @@ class PairwiseOperation(Operation):
             wanted |= {"times"} if problem.omega is None else {"times", "q", "k", "v"}
         found = {}
         if wanted:
-            found = call.pairwise_backward(problem, attended, Cotangents(d_out, d_lse, wanted))
+            start = Cotangents(d_out, d_lse, wanted)
+            found = self._engine_gradients(call, arrays, problem, attended, start)
         if wants_times:
             by_token = _engine_time_gradients(call, problem, found, attended.out, d_out)
             found |= time_gradients(call.backend, arrays, problem, *by_token)
@@ -238,9 +244,14 @@ class PairwiseOperation(Operation):
             found[name] = sum_heads(xp, found[name], arrays[name].shape[1])
         return found
 
+    def _engine_gradients(
+        self, call: Call, arrays: Arrays, problem: Pairwise, attended: Attended, start: Cotangents
+    ) -> Gradients:
+        return call.pairwise_backward(problem, attended, start)
+
     def decode(self, call: Call, arrays: Arrays, cache: Cache) -> Results:
         def new_tokens(key_times: Array | None, query_times: Array | None) -> Pairwise:
-            return self._problem(call, arrays, 0, None, key_times, query_times, False, cache.length)
+            return self._problem(call, arrays, (0, None, key_times, query_times), False, cache)
 
         attended = with_history(call, arrays, cache, new_tokens, self.beyond_horizon)
         return self._outputs(call.backend.xp, attended, arrays["q"].dtype)

@@ -7,6 +7,7 @@ import numpy as np
 
 from arrayattn._calls.arguments import Arguments, Checked
 from arrayattn._calls.call import Call, Operation, Results
+from arrayattn._calls.operands import refuse_wrapped_times
 from arrayattn._calls.options import TINY, choice, number
 from arrayattn._calls.public import mechanism
 from arrayattn._engines.arrays import cast, hide, widen
@@ -76,6 +77,8 @@ def _check(
     arguments.times("times", positions, "x", name)
     arguments.key_mask(key_mask, "x")
     arguments.segments(segments, "x")
+    if positions is not None:
+        refuse_wrapped_times(arguments)
     adjacent = choice("pairing", pairing, PAIRINGS) == "adjacent"
     rotary = Rotary(number("base", base, above=TINY), adjacent, unit)
     return arguments.checked(rotary, tokenwise_impl(arguments.backend, impl))

@@ -3,21 +3,20 @@
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from arrayattn._calls.arguments import Arguments, Checked
 from arrayattn._calls.operands import ANY_TYPE, add_operand
 from arrayattn._calls.options import flag, optional_scale
 from arrayattn._calls.public import mechanism
-from arrayattn._mechanisms.pairwise import PairwiseOperation, add_rotation, shared_options
-from arrayattn._rules.recording import Recording, formula_of, operands_of
+from arrayattn._mechanisms.pairwise import SPAN, add_rotation, shared_options
+from arrayattn._mechanisms.rule_operations import Rule, RuleInParts
+from arrayattn._rules.recording import Recording
 from arrayattn._rules.tape import RuleError
 from arrayattn._rules.tracing import trace
-from arrayattn_backends.formulas.graph import Formula
 from arrayattn_backends.problems import Array
 
-KINDS = ("head", "query", "key", "lag", "pair")
+KINDS = ("head", "query", "key", "lag", "pair", "span")
 MOST_OPERANDS = 16
 
 _Parameter = inspect.Parameter
@@ -30,8 +29,8 @@ def score_rule(
 
     The function returns the logit, or `(logit, gain)`: out_i = Σ_j softmax_j(logit)·gain·v_j. With
     `softmax=False` it returns the weight itself. Each keyword gives an operand's kind: "head",
-    "query", "key", "lag" or "pair". `pair` has `dot`, `score`, `query_norm2`, `key_norm2`, `lag`,
-    `query_index`, `key_index` and `width`. See docs/rules.md.
+    "query", "key", "lag", "pair" or "span". `pair` has `dot`, `score`, `query_norm2`, `key_norm2`,
+    `lag`, `query_index`, `key_index` and `width`. See docs/rules.md.
 
     The attention takes `(q, k, v, *operands)` and the keywords of `softmax_attention` that are no
     part of a score. `times`, `query_times`, `omega` and `rotate_values` are as in RFA.
@@ -70,7 +69,10 @@ def attention_of(recording: Recording) -> Callable[..., Array]:
     """The attention of a recording that was derived from a rule's."""
     check = _checker(recording, {})
     check.__name__ = recording.name
-    vars(check).update(operands=recording.kinds)
+    vars(check).update(operands=recording.kinds, recording=recording)
+    if all(name.isidentifier() for name in recording.kinds):  # `vjp` finds operands by name
+        operands = [_Parameter(x, _Parameter.POSITIONAL_OR_KEYWORD) for x in recording.kinds]
+        vars(check).update(__signature__=_signature(check, operands))
     return mechanism(check)
 
 
@@ -120,6 +122,7 @@ def _checker(recording: Recording, defaults: dict[str, Any]) -> Callable[..., Ch
     name, kinds, text = recording.name, recording.kinds, recording.as_text()
     names, has_softmax = tuple(kinds), recording.logit is not None
     reads_score, reads_lag = recording.reads("score"), recording.reads("lag")
+    subtracted = tuple(x for x in names if x in recording.subtracted and kinds[x] != "span")
 
     def check(
         q: Array,
@@ -147,11 +150,16 @@ def _checker(recording: Recording, defaults: dict[str, Any]) -> Callable[..., Ch
         given = {**defaults, **_bound(name, names, operands, named)}
         arguments = Arguments(q=q, k=k, v=v)
         arguments.require_keys_and_values()
-        described = ""
+        described, exact = "", False
+        for operand in subtracted:  # one float64 array keeps Python's floats exact too
+            x: Any = given.get(operand)
+            exact = exact or (arguments.backend.owns(x) and x.dtype == arguments.xp.float64)
+        exact = exact and q.dtype != arguments.xp.float64
         for operand in names:
             if operand not in given:
                 raise TypeError(f"{name}() is missing its {kinds[operand]} operand {operand}")
-            described += add_operand(arguments, operand, given[operand], kinds[operand], ANY_TYPE)
+            x, is_exact = given[operand], exact and operand in subtracted
+            described += add_operand(arguments, operand, x, kinds[operand], ANY_TYPE, is_exact)
 
         if scale is not None and not reads_score:
             raise ValueError(f"{name} does not read pair.score, so scale would have no effect")
@@ -180,9 +188,11 @@ def _checker(recording: Recording, defaults: dict[str, Any]) -> Callable[..., Ch
             dropout,
             seed,
             return_lse,
+            described,
         )
         scale = optional_scale(scale) if reads_score else 1.0
-        return arguments.checked(Rule(*shared, described, scale, bool(rotate_values), text), impl)
+        form = RuleInParts if exact or SPAN in described else Rule
+        return arguments.checked(form(*shared, described, scale, bool(rotate_values), text), impl)
 
     return check
 
@@ -206,11 +216,3 @@ _TAKEN = {
     *("q", "k", "v", "wrt", "rows", "key_times"),  # of a call, vjp, attention_weights, a kernel
     *(_checker(Recording("", {}, [], 0, None, False), {}).__kwdefaults__ or ()),
 }
-
-
-@dataclass(frozen=True)
-class Rule(PairwiseOperation):
-    rule: str  # its recording
-
-    def formula(self, timed: bool) -> Formula:
-        return formula_of(self.rule, operands_of(self.operands), timed)

@@ -1,5 +1,6 @@
 """Softmax attention, the baseline."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -81,6 +82,9 @@ def softmax_attention(
     if softcap is not None:
         cap = number("softcap", softcap, above=0) if is_number(softcap) else softcap
         operands += add_operand(arguments, "softcap", cap, "head")
+        if not is_number(cap):  # which cannot be checked
+            cap = arguments.arrays["softcap"]
+            arguments.arrays["softcap"] = arguments.xp.where(cap > 0, cap, math.nan)
     if bias is not None:
         operands += add_operand(arguments, "bias", bias, "pair")
     if alibi is not None:

@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from arrayattn._rules.arithmetic import converted, operate
+from arrayattn._rules.differences import SIDES, SUMS, Differences, running_sum
 from arrayattn_backends.formulas import graph
 from arrayattn_backends.formulas.graph import Formula, Node, Operand
 
@@ -27,7 +28,10 @@ _LEAVES = {
 
 
 class Recording(NamedTuple):
-    """Each step is ("constant", number), ("operand", name), ("pair", field) or (op, *steps)."""
+    """Each step is ("constant", number), ("operand", name), ("pair", field) or (op, *steps).
+
+    A layer adds ("sum", name, side): a "span" operand's running sum at the query or at the key.
+    """
 
     name: str
     kinds: dict[str, str]  # of the operands, in order
@@ -44,6 +48,30 @@ class Recording(NamedTuple):
         """Whether `scale` can go into q, because the rule sees q in no other way."""
         return self.reads("score") and not (self.reads("dot") or self.reads("query_norm2"))
 
+    @property
+    def subtracted(self) -> frozenset[str]:
+        """The operands that may be terms of a difference, or be compared."""
+        used = (step[1:] for step in self.steps if step[0] in (*SUMS, *graph.COMPARISONS))
+        terms = (self.steps[index] for indices in used for index in indices)
+        return frozenset(step[1] for step in terms if step[0] == "operand")
+
+    def with_running_sums(self, sources: dict[str, str]) -> "Recording":
+        """With some "query" and "key" operands as running sums of the spans that `sources` names.
+
+        Each span takes the place of the operand of that name.
+        """
+        steps = list(self.steps)
+        for place, (op, name, *_) in enumerate(self.steps):
+            if op == "operand" and name in sources:
+                kind, source = self.kinds[name], sources[name]
+                steps[place] = (op, source) if kind == "span" else ("sum", source, kind)
+        kinds = {
+            name: "span" if name in sources else kind
+            for name, kind in self.kinds.items()
+            if sources.get(name, name) == name
+        }
+        return self._replace(kinds=kinds, steps=steps)
+
     def as_text(self) -> str:
         return json.dumps(self, separators=(",", ":"))
 
@@ -55,14 +83,21 @@ def from_text(text: str) -> Recording:
 
 @lru_cache(maxsize=256)
 def operands_of(described: str) -> tuple[Operand, ...]:
-    """From words of the form name:kind:type."""
+    """From words of the form name:kind:type. The type "wide" is float64 beside narrower data."""
     return tuple(Operand(*word.split(":")) for word in described.split())
 
 
 @lru_cache(maxsize=512)
-def formula_of(text: str, given: tuple[Operand, ...], timed: bool) -> Formula:
-    """The formula for these operands. What it needs of `pair` as operands follows them."""
-    recording, operands = from_text(text), list(given)
+def formula_of(
+    text: str, given: tuple[Operand, ...], timed: bool, ordinary: bool = False
+) -> Formula:
+    """The formula for these operands. Their parts, and what it needs of `pair`, follow them.
+
+    It is shorter if every "span" operand is known to be `ordinary`.
+    """
+    recording = from_text(text)
+    narrow = {x.name: x._replace(type="float") if x.type == "wide" else x for x in given}
+    operands = [x for x in narrow.values() if x.kind != "span"]
 
     def operand(wanted: Operand) -> Node:
         if wanted not in operands:
@@ -77,19 +112,25 @@ def formula_of(text: str, given: tuple[Operand, ...], timed: bool) -> Formula:
             return graph.TIME_LAG if timed else converted(graph.OFFSET, "float")
         return _LEAVES.get(name) or operand(QUERY_INDEX if name == "query_index" else KEY_INDEX)
 
+    wide = {operand(narrow[x.name]): x.name for x in given if x.type == "wide"}
+    differences = Differences(operand, wide, ordinary)
     nodes: list[Node] = []
     for op, *args in recording.steps:
         if op == "constant":
             nodes.append(graph.constant(args[0]))
+        elif op == "sum":
+            nodes.append(running_sum(*args))
+        elif op == "operand" and narrow[args[0]].kind == "span":
+            nodes.append(differences.between(*(running_sum(args[0], side) for side in SIDES)))
         elif op == "operand":
-            nodes.append(operand(next(x for x in given if x.name == args[0])))
+            nodes.append(operand(narrow[args[0]]))
         elif op == "pair":
             nodes.append(field(args[0]))
         else:
             try:
                 nodes.append(operate(op, *(nodes[index] for index in args)))
             except TypeError as error:
-                floats = ", ".join(x.name for x in given if x.type == "float")
+                floats = ", ".join(x.name for x in narrow.values() if x.type == "float")
                 raise TypeError(
                     f"{recording.name} was given floats for {floats}: {error}"
                 ) from None
@@ -98,6 +139,8 @@ def formula_of(text: str, given: tuple[Operand, ...], timed: bool) -> Formula:
         None if index is None else converted(nodes[index], "float")
         for index in (recording.logit, recording.gain)
     )
+    if wide or any(step[0] == "sum" for step in recording.steps):
+        logit, gain = (x and differences.resolved(x) for x in (logit, gain))
     if recording.tame:  # a user's rule rounds each step, as NumPy would
         fused = graph.rewritten([x for x in (logit, gain) if x], _fuse)
         logit, gain = logit and fused[logit], gain and fused[gain]

@@ -154,9 +154,6 @@ class Layer:
         """The call with its tokens at those positions, for what `times` does not move."""
         return call
 
-    def _remember(self, call: BoundCall, state: DecodeState) -> None:
-        """Add to the state whatever the next `_call` needs of this one."""
-
     def _keep_penalty(self, call: BoundCall | None, out: Array) -> None:
         """For a host model, which has no way to return one. None is a call that has none."""
 
@@ -234,9 +231,7 @@ class Layer:
             raise ValueError("state must be a DecodeState, and the layer built with causal=True")
         if "dropout" in options:
             raise ValueError("decoding has no dropout: put the layer in eval mode first")
-        mixed = decode(function, state, *args, **options)
-        self._remember(call, state)
-        return mixed
+        return decode(function, state, *args, **options)
 
     def attend(
         self,

@@ -46,7 +46,7 @@ def rule_at_positions(recording: Recording) -> Callable[..., Array] | None:
     for op, *args in recording.steps:
         if op == "pair" and args[0] in fields:
             steps.append(fields[args[0]])
-        elif op in ("constant", "operand", "pair"):
+        elif op in ("constant", "operand", "pair", "sum"):
             steps.append((op, *args))
         else:
             steps.append((op, *(index + len(added) for index in args)))

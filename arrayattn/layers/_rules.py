@@ -6,9 +6,9 @@ from typing import Any, ClassVar, Unpack
 
 import numpy as np
 
-from arrayattn._calls.decoding import DecodeState
 from arrayattn._calls.options import flag, is_number, number
 from arrayattn._engines.arrays import cast, widen
+from arrayattn._mechanisms.score_rule import attention_of
 from arrayattn._routing.dispatch import backend_of
 from arrayattn.layers._base import (
     BoundCall,
@@ -21,22 +21,22 @@ from arrayattn.layers._base import (
 )
 from arrayattn.layers._inputs import Inputs
 from arrayattn.layers._positions import by_lag, reads_indices, rule_at_positions, whole_positions
-from arrayattn.layers._sums import sums_in_documents
 from arrayattn_backends.problems import Array
 
-_TOKEN_KINDS = ("query", "key")
+_TOKEN_KINDS = ("query", "key", "span")
 
 
 @dataclass(frozen=True, eq=False)
 class PerToken:
-    """A rule's "query" or "key" operand: a number for each head, projected from each token.
+    """A rule's "query", "key" or "span" operand: a number for each head, from each token.
 
     Giving one of these for two operands gives both the same numbers.
 
     Args:
         activation: `(xp, z)` to the operand, in array-API calls; z itself by default.
         start: the projection's bias. Its weights start at zero, so every z starts here.
-        cumulative: sum the values along each document, padding aside, as log gates need.
+        cumulative: give a "query" or "key" operand the sum along its document, padding aside.
+            The difference of the two is then a "span" operand, which is summed in any case.
     """
 
     activation: Callable[[Any, Array], Array] | None = None
@@ -61,9 +61,10 @@ class Rule(Layer):
     """The attention of a `score_rule`. Subclass it, and set these:
 
     - `rule`: the decorated function.
-    - `operands`: each operand's source. A "query" or "key" operand has a `PerToken`. A "head" or
-      "lag" operand is learned from a number, an array, or a function of `(heads, head_width)`
-      that gives one. So is "omega", which turns q and k as RFA does. A number is also an option.
+    - `operands`: each operand's source. A "query", "key" or "span" operand has a `PerToken`. A
+      "head" or "lag" operand is learned from a number, an array, or a function of
+      `(heads, head_width)` that gives one. So is "omega", which turns q and k as RFA does. A number
+      is also an option.
     - `fixed`: the names of those that are not learned.
     - `knows_positions`: True if a model should leave out its own positions, such as its RoPE. By
       default it does so only for a layer with "omega".
@@ -74,6 +75,7 @@ class Rule(Layer):
     fixed: ClassVar[Sequence[str]] = ()
     knows_positions: ClassVar[Any] = _HasOmega()
     raw_omega: Array
+    _attention: ClassVar[Any]  # the rule, with a span for each cumulative `PerToken`
     _rule_at_positions: ClassVar[Any]
     _sources: ClassVar[dict[str, str]]  # for each token operand, the first with its `PerToken`
 
@@ -89,10 +91,13 @@ class Rule(Layer):
             name: next(first for first in tokens if cls.operands[first] is cls.operands[name])
             for name in tokens
         }
+        summed = {name: x for name, x in cls._sources.items() if cls.operands[name].cumulative}
+        attention: Any = attention_of(rule.recording.with_running_sums(summed)) if summed else rule
+        cls._attention = staticmethod(attention)
         cls._call_options = call_options(rule)
         cls.reads_input = bool(tokens)
         cls.takes_times = rule.takes_times or "omega" in cls.operands
-        placed = rule_at_positions(rule.recording)
+        placed = rule_at_positions(attention.recording)
         cls._rule_at_positions = None if placed is None else staticmethod(placed)
         cls.reads_positions = cls.takes_times or placed is not None
         cls._reads_absolute_positions = reads_indices(rule.recording)
@@ -151,31 +156,28 @@ class Rule(Layer):
             raise ValueError(f"{name} must start finite")
         return np.broadcast_to(values, shape)
 
-    def _per_token(self, name: str, tokens: Array, inputs: Inputs) -> Array:
+    def _per_token(self, name: str, tokens: Array) -> Array:
         """(batch, heads, length), in at least float32."""
         xp = backend_of(tokens=tokens).xp
         # FSDP's mixed precision narrows the weight, and autocast the product.
         source, weight = self.operands[name], widen(xp, getattr(self, f"{name}_weight"))
         z = cast(xp, cast(xp, tokens, weight.dtype) @ weight.T, weight.dtype)
         z = xp.permute_dims(z + getattr(self, f"{name}_bias"), (0, 2, 1))
-        values = z if source.activation is None else source.activation(xp, z)
-        if not source.cumulative:
-            return values
-        if inputs.context is not None:
-            raise ValueError(f"{name} is summed along one sequence, so there can be no context")
-        return _running_sum(name, values, inputs)
+        return z if source.activation is None else source.activation(xp, z)
 
     def _call(self, q: Array, k: Array, v: Array, inputs: Inputs) -> BoundCall:
         operands: list[Array] = []
         projected: dict[tuple[str, bool], Array] = {}
-        for name, kind in self.rule.operands.items():
+        for name, kind in self._attention.operands.items():
+            if kind == "span" and inputs.context is not None:
+                raise ValueError(f"{name} is summed along one sequence, so there can be no context")
             if name not in self._sources:
                 operands.append(getattr(self, f"raw_{name}"))
                 continue
             source, of_context = self._sources[name], kind == "key" and inputs.context is not None
             if (source, of_context) not in projected:
                 tokens = inputs.context if of_context else inputs.x
-                projected[source, of_context] = self._per_token(source, tokens, inputs)
+                projected[source, of_context] = self._per_token(source, tokens)
             values = projected[source, of_context]
             # A model with its own cache gives x for every key, and the queries are the last.
             is_longer = kind == "query" and values.shape[2] > q.shape[2]
@@ -185,7 +187,7 @@ class Rule(Layer):
             options |= {"omega": self.raw_omega, "rotate_values": self.rotate_values}
         if inputs.times is not None:
             options |= {"times": inputs.times, "query_times": inputs.query_times}
-        return BoundCall(self.rule, (q, k, v, *operands), options)
+        return BoundCall(self._attention, (q, k, v, *operands), options)
 
     def _at_positions(self, call: BoundCall, positions: Array) -> BoundCall:
         if self._rule_at_positions is None:
@@ -193,32 +195,11 @@ class Rule(Layer):
         q, k, v, *operands = call.args
         keys = whole_positions(type(self).__name__, positions, call.options["key_mask"])
         queries = keys[:, keys.shape[1] - q.shape[2] :]
-        for place, kind in enumerate(self.rule.operands.values()):
+        for place, kind in enumerate(self._attention.operands.values()):
             if kind == "lag":
                 operands[place] = by_lag(operands[place], queries, keys)
         args = (q, k, v, *operands, queries[:, None, :], keys[:, None, :])
         return BoundCall(self._rule_at_positions, args, call.options)
-
-    def _remember(self, call: BoundCall, state: DecodeState) -> None:
-        for name, values in zip(self.rule.operands, call.args[3:], strict=False):
-            if self._sources.get(name) == name and self.operands[name].cumulative:
-                # As a run of tokens, so that `select` and `truncate` treat it like the keys.
-                window, backend = call.options["window"], backend_of(values=values)
-                keep = None if window is None else window[0] + 1
-                state._cache.extend(backend, f"sum of {name}", values[..., None], keep)
-
-
-def _running_sum(name: str, values: Array, inputs: Inputs) -> Array:
-    """The sums of (batch, heads, length) values up to each token, from its document's start."""
-    if inputs.key_mask is not None:
-        values = backend_of(values=values).xp.where(inputs.key_mask[..., None, :], values, 0.0)
-    sums = sums_in_documents(values[..., None], segments=inputs.segments)[..., 0]
-    if not (isinstance(inputs.past, DecodeState) and inputs.start):
-        return sums
-    earlier = inputs.past._cache.runs.get(f"sum of {name}")
-    if earlier is None:
-        raise ValueError("this state belongs to another layer")
-    return sums + earlier.view()[:, :, -1]
 
 
 def _check_declaration(

@@ -45,8 +45,8 @@ def rule_work(name: str, passes: str) -> Work:
     if name == "softcap":
         rule, operands = gallery["soft_capped"], [np.full(heads, _CAP)]
     elif name == "forgetting":
-        gates = np.cumsum(np.log(rng.uniform(0.95, 1, (1, heads, length))), axis=-1)
-        rule, operands = gallery["forgetting_attention"], [gates.astype(np.float32)] * 2
+        gates = np.log(rng.uniform(0.95, 1, (1, heads, length)))
+        rule, operands = gallery["forgetting_attention"], [gates.astype(np.float32)]
     elif name == "t5":
         table = rng.standard_normal((heads, 32))[:, gallery["t5_buckets"]()]
         rule, operands = gallery["t5_attention"], [table]

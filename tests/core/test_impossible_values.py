@@ -60,3 +60,42 @@ def test_queries_outside_the_keys_are_nan_under_jit(backend, option):
     out, lse = attend(jax.numpy.array([-1, 4, 5]))
     outside = [[True, False], [False, False], [False, True]]
     assert np.isnan(out[:, 0, :, 0]).tolist() == np.isnan(lse[:, 0]).tolist() == outside
+
+
+@pytest.mark.parametrize("mechanism", ["softmax"])
+def test_a_soft_cap_that_is_not_positive_gives_nan(portable, mechanism):
+    library = portable.library
+    x, cap = (
+        library.array(np.ones((2, 3, 4)), "float32"),
+        library.array(np.array([1, -1.0]), "float32"),
+    )
+    with np.errstate(invalid="ignore"):
+        out = library.numpy(aa.softmax_attention(x, x, x, softcap=cap))
+    assert np.isnan(out).all(axis=(1, 2)).tolist() == [False, True]
+
+
+def test_starting_values_are_never_sixteen_bits():
+    like = np.zeros(1, np.float16)
+    assert_close(aa.rfa_dynamics(2, 8, like=like).omega, aa.rfa_dynamics(2, 8).omega, 1e-7)
+    assert_close(aa.alibi_slopes(6, like=like), aa.alibi_slopes(6), 1e-7)
+
+
+@pytest.mark.libraries("jax")
+def test_times_that_jax_has_narrowed_are_right_or_refused(backend):
+    import jax
+
+    x = jax.random.normal(jax.random.key(0), (1, 12, 4))
+    dynamics = aa.rfa_dynamics(1, 4, like=x)
+
+    def attend(times):
+        return aa.rfa_attention(x, x, x, dynamics, times=times, causal=True, impl=backend.impl)
+
+    milliseconds = 1_700_000_000_000 + 3 * np.arange(12)
+    assert_close(jax.jit(attend)(milliseconds), attend(milliseconds), 1e-6)
+    for times in (2**40 + 2**31 - 5 + np.arange(12), 86_400_000_000 * np.arange(12)):
+        assert np.isfinite(attend(times)).all()
+        assert np.isnan(jax.jit(attend)(times)).all()
+        with pytest.raises(ValueError, match="narrowed large integers to 32 bits"):
+            attend(jax.numpy.asarray(times))
+        with pytest.raises(ValueError, match="positions lie"):
+            aa.rope(x, positions=jax.numpy.asarray(times))

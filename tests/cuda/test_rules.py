@@ -16,6 +16,7 @@ from tests.cuda.cases import (
     sorted_times,
 )
 from tests.emulation.launch import ORDERS
+from tests.rules import test_differences
 from tests.rules.every_function import every_function, one_function
 from tests.rules.random_rules import random_call
 
@@ -139,3 +140,8 @@ def test_each_function_matches_numpy_over_its_whole_domain(cuda):
     found = one_function(q, k, k, *map(put, (np.arange(heads), a, b, i, j)), impl="fused")
     found = found[0, :, :, 0].float().cpu().numpy()
     np.testing.assert_allclose(found, expected, rtol=2**-7, atol=1e-37)
+
+
+def test_a_span_passes_the_first_use_check(checked_gpu):
+    gates = np.where(np.arange(40) == 17, -np.inf, test_differences.GATES)
+    test_differences.gated(g=gates, causal=True).check(checked_gpu.torch)

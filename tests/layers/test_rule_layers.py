@@ -9,6 +9,7 @@ import torch
 import arrayattn as aa
 from arrayattn.layers import PerToken, read_plugins
 from arrayattn.layers.torch import RuleAttention, convert
+from examples.gallery import forgetting_attention
 from tests.compare import assert_close
 from tests.layers.frameworks import TIMES, MLXFramework, TorchFramework, X
 
@@ -129,15 +130,45 @@ def test_decoding_carries_the_running_sums_through_select_and_truncate(framework
     step([1, 1, 0], slice(state.length, 6))
 
 
+@aa.score_rule(before="query", upto="key")
+def adds_first(xp, pair, before, upto):
+    return pair.score + before - upto
+
+
+def test_cumulative_operands_are_a_span_and_as_accurate(framework):
+    def large(xp, z):
+        return xp.where(xp.abs(z) > 10, -1e7, -xp.abs(z))
+
+    x = np.concatenate([np.full((2, 1, 10), 1e3), X], axis=1)
+    both = dict.fromkeys(["before", "upto"], PerToken(large, cumulative=True))
+    layer = build(framework, (adds_first, both), causal=True, window=(2, 0))
+    span = build(framework, (forgetting_attention, {"log_gates": PerToken(large)}), causal=True)
+    assert {"log_gates_weight", "log_gates_bias"} < framework.trainable(span).keys()
+    function, args, options = layer.bind(framework.library.array(x, "float32"))
+    assert framework.library.numpy(args[3]).min() == -1e7
+    late = [y[:, :, 1:] for y in args]
+    found, expected = function(*args, **options), forgetting_attention(*late, **options)
+    assert_close(*(framework.library.numpy(y)[:, :, -4:] for y in (found, expected)), 1e-6)
+
+
+def test_a_running_sum_may_stand_alone(framework):
+    rule = aa.score_rule(upto="key")(lambda xp, pair, upto: pair.score * upto)
+    layer = build(framework, (rule, {"upto": GATES}))
+    function, args, options = layer.bind(framework.library.array(X, "float32"))
+    *data, gates = map(framework.library.numpy, args)
+    expected = rule(*data, np.cumsum(gates, axis=2))
+    assert_close(framework.library.numpy(function(*args, **options)), expected, 1e-5)
+
+
 def test_operands_start_as_declared_and_fixed_ones_are_not_learned(framework):
     operands = OPERANDS | {"table": lambda heads, width: np.outer(range(heads), [width] * 3)}
     mine = declare(framework.module.RuleAttention, operands=operands, fixed=("cap",))
     layer = mine(10, 2, head_width=4, cap=5)
     _, args, _ = layer.bind(framework.library.array(X, "float32"))
-    cap, table, before, upto, heat, trust = map(framework.library.numpy, args[3:])
+    cap, table, gates, heat, trust = map(framework.library.numpy, args[3:])
     assert (cap.tolist(), table.tolist()) == ([5, 5], [[0] * 3, [4] * 3])
-    assert_close(before, np.broadcast_to(-np.log1p(np.exp(-3)) * np.arange(1, 7), (2, 2, 6)), 1e-6)
-    assert_close([upto - before, heat - 1, trust - 1], np.zeros((3, 2, 2, 6)), 0)
+    assert_close(gates, np.full((2, 2, 6), -np.log1p(np.exp(-3))), 1e-6)
+    assert_close([heat, trust], np.ones((2, 2, 2, 6)), 0)
     assert "raw_table" in framework.trainable(layer)
     assert "raw_cap" not in framework.trainable(layer)
     assert not mine.takes_times

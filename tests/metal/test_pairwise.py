@@ -9,6 +9,7 @@ from tests.calls import random_call
 from tests.compare import TOLERANCE, assert_close, assert_results_close
 from tests.core.test_reference_vectors import FILES, load
 from tests.metal.comparison import check, normal
+from tests.rules import test_differences
 
 B, H, N, D = 2, 2, 75, 12
 RNG = np.random.default_rng(0)
@@ -142,3 +143,8 @@ def test_torch_runs_the_same_kernels(mps):
 @pytest.mark.parametrize("name", spoiled_tokens.CASES)
 def test_a_spoiled_token_reaches_only_the_rows_that_see_it(metal, name):
     spoiled_tokens.CASES[name].check(metal)
+
+
+def test_a_span(metal):
+    gates = np.where(np.arange(40) == 17, -np.inf, test_differences.GATES)
+    test_differences.gated(g=gates, causal=True).check(metal)

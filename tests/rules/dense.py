@@ -57,9 +57,17 @@ def kept_weights(seed, rate, batch, heads, query_positions, key_positions):
     return ((x ^ (x >> 15)) * np.uint32(0x846CA68B)) >> 8 >= round(rate * 2**24)
 
 
-def _seen(kind, x, offset):
+def _seen(kind, x, offset, real):
     """What the rule sees of an operand."""
     x = tensor(x)
+    if kind == "span":  # each pair adds up its own terms, from token m on the last axis
+        x = torch.where(real[:, None, :], x, 0.0)[:, :, None, None, :]
+        upto_query, upto_key = (
+            offset[..., None, :] >= 0,
+            torch.ones(*offset.shape[3:] * 2).tril() > 0,
+        )
+        forward, back = upto_query & ~upto_key, upto_key & ~upto_query
+        return torch.where(forward, x, 0.0).sum(-1) - torch.where(back, x, 0.0).sum(-1)
     if kind == "lag":
         radius, table = x.shape[-1] // 2, x.reshape(-1, x.shape[-1])
         return table[:, radius + offset[:, 0].clamp(-radius, radius)].transpose(0, 1)
@@ -127,7 +135,7 @@ def attention(
         key_index=key_index[:, None, None, :],
         width=torch.tensor(width),
     )
-    seen = {name: _seen(kind, operands[name], offset) for name, kind in kinds.items()}
+    seen = {name: _seen(kind, operands[name], offset, real) for name, kind in kinds.items()}
     default, _ = torch.get_default_dtype(), torch.set_default_dtype(torch.float64)
     try:  # so that an integer times a Python float is float64
         result = formula(XP, pair, **seen)

@@ -53,8 +53,8 @@ def student(z, nu):
 DENSE = {
     "soft_capped": lambda q, k, v, cap: attend(cap * (score(q, k) / cap).tanh(), v),
     "t5_attention": lambda q, k, v, table: attend(score(q, k) + table[:, 128 + LAG], v),
-    "forgetting_attention": lambda q, k, v, a, b: attend(
-        score(q, k) + a[..., None] - b[:, None], v
+    "forgetting_attention": lambda q, k, v, gates: attend(
+        score(q, k) + (gates[..., None] * (LAG > 0)).cumsum(1), v
     ),
     "sigmoid_attention": lambda q, k, v, shift: (score(q, k) + shift).sigmoid().tril() @ v,
     "rbf_attention": lambda q, k, v, r: (-(torch.cdist(q, k) ** 2) / (2 * r * r)).softmax(-1) @ v,

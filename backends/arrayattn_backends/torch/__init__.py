@@ -105,7 +105,9 @@ class TorchBackend(StandardBackend):
         return _to_numpy(x)
 
     def host_copy(self, x: Array) -> Array | None:
-        return None if x.is_meta or _why_unreadable(x) or is_transformed([x]) else _to_numpy(x)
+        # Inside a torch.func transform, detaching wraps even a plain tensor.
+        is_hidden = x.is_meta or _why_unreadable(x) or is_transformed([x, x.detach()])
+        return None if is_hidden else _to_numpy(x)
 
     def adopted(self, x: Array, like: Array) -> Array:
         if torch.compiler.is_dynamo_compiling() and isinstance(x, np.ndarray):
