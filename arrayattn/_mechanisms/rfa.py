@@ -13,7 +13,7 @@ from typing import Any
 from arrayattn._calls.arguments import Arguments, Checked, unplaced
 from arrayattn._calls.call import Call
 from arrayattn._calls.operands import add_operand
-from arrayattn._calls.options import choice, flag, is_number, number
+from arrayattn._calls.options import choice, flag, number
 from arrayattn._calls.public import mechanism
 from arrayattn._mechanisms.dynamics import Dynamics, as_dynamics
 from arrayattn._mechanisms.pairwise import PairwiseOperation, add_rotation, shared_options
@@ -159,7 +159,7 @@ def rfa_attention(
     rotate_values = flag("rotate_values", rotate_values)
     add_rotation(arguments, omega, rotate_values, "dynamics.omega", shared=False)
     for (name, label), scalar in zip(_SCALARS.items(), scalars, strict=True):
-        if is_number(scalar) and name != "tau":
+        if isinstance(scalar, (float, int)) and name != "tau":
             number(label, scalar, least=0, above=0 if name == "nu" else -math.inf)
         arguments.per_head(name, scalar, label=label)
     operands = (

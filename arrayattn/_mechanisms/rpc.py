@@ -36,6 +36,7 @@ from arrayattn_backends.problems import (
     Pursuit,
 )
 from arrayattn_backends.protocols import Arrays
+from arrayattn_backends.spoiled import finite_part, known_finite
 
 RULES = ("released", "admm")
 MOST_ITERATIONS = 10_000  # the paper uses up to 6, and a backward keeps three arrays for each
@@ -242,8 +243,9 @@ class Rpc(Operation):
             d_size = running_sums(backend, d_size, problem.segments, reverse=True)
         elif problem.segments is not None:
             d_size = totals(backend, d_size, problem.segments)
-        through_size = xp.where((d_size == 0) & xp.isnan(size), 0.0, d_size * xp.sign(k))
-        return {"k": hide(xp, _add_into(dk, through_size), problem.key_mask), "v": dv}
+        if not known_finite(backend, size):
+            k = finite_part(xp, k)
+        return {"k": hide(xp, _add_into(dk, d_size * xp.sign(k)), problem.key_mask), "v": dv}
 
     def decode(self, call: Call, arrays: Arrays, cache: Cache) -> Results:
         backend, xp, new = call.backend, call.backend.xp, self.problem(call, arrays)

@@ -101,7 +101,8 @@ def alibi_slopes(heads: int, *, like: Array | None = None) -> Array:
     """ALiBi's slope for each head (Press, Smith and Lewis 2022): 2^(−8h/H) for h = 1..H.
 
     When H is no power of two, the slopes of the power below are followed by every other slope of
-    the power above. The array follows `like`, and is NumPy float64 without it.
+    the power above. The array follows `like`, but is at least float32. Without it, it is NumPy
+    float64.
     """
 
     def geometric(size: int) -> Array:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from arrayattn._engines.arrays import working_dtype
+from arrayattn._rules.differences import is_count
 from arrayattn_backends.problems import (
     Array,
     Cotangents,
@@ -193,6 +194,8 @@ def _operands(
         if operand.type == "float":
             # Between 0 and 1 most functions are defined, and RFA has a far field.
             x: Array = rng.integers(16, 60, shape) / 64
+            if is_count(operand.name):  # wherever two differ, there is no number to compare
+                x = np.zeros(shape)
         else:
             x = rng.integers(1, 5, shape) if operand.type == "int" else rng.random(shape) < 0.7
         yield place(x, given.dtype)

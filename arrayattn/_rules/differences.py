@@ -131,14 +131,20 @@ class Differences:
         x, y = self._part(a, part), ZERO if b is None else self._part(b, part)
         return x if y is ZERO else apply("subtract", x, y)
 
+    def _finite(self, a: Node, b: Node | None) -> Node:
+        """a − b, as one chain of steps, which the CPU's interpreter keeps in registers."""
+        total = self._apart(a, b, "high")
+        for op, x in (("add", a), ("subtract", b)):
+            low = ZERO if x is None else self._part(x, "low")
+            total = total if low is ZERO else apply(op, total, low)
+        return total
+
     def _difference(self, a: Node, b: Node) -> Node:
-        if _summed(a):
-            return self.between(a, b)
-        return apply("add", self._apart(a, b, "high"), self._apart(a, b, "low"))
+        return self.between(a, b) if _summed(a) else self._finite(a, b)
 
     def between(self, a: Node, b: Node | None) -> Node:
         """One running sum less another, if there is one."""
-        finite = apply("add", self._apart(a, b, "high"), self._apart(a, b, "low"))
+        finite = self._finite(a, b)
         if self.ordinary:
             return finite
         stops, nans = self._apart(a, b, "stops"), self._apart(a, b, "nans")

@@ -74,12 +74,6 @@ def test_a_soft_cap_that_is_not_positive_gives_nan(portable, mechanism):
     assert np.isnan(out).all(axis=(1, 2)).tolist() == [False, True]
 
 
-def test_starting_values_are_never_sixteen_bits():
-    like = np.zeros(1, np.float16)
-    assert_close(aa.rfa_dynamics(2, 8, like=like).omega, aa.rfa_dynamics(2, 8).omega, 1e-7)
-    assert_close(aa.alibi_slopes(6, like=like), aa.alibi_slopes(6), 1e-7)
-
-
 @pytest.mark.libraries("jax")
 def test_times_that_jax_has_narrowed_are_right_or_refused(backend):
     import jax

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import arrayattn as aa
-from tests.calls import DYNAMICS, Call, random_call, rounded
+from tests.calls import DYNAMICS, Call, random_call
 from tests.compare import assert_close
 
 rfa_only = pytest.mark.parametrize("mechanism", ["rfa"])
@@ -96,8 +96,8 @@ def test_starting_values_follow_like(library, dtype):
         like = library.array(np.zeros(1), dtype)
         made = [*aa.rfa_dynamics(4, 8, like=like), aa.alibi_slopes(6, like=like)]
         for array, expected in zip(made, [*aa.rfa_dynamics(4, 8), aa.alibi_slopes(6)], strict=True):
-            assert array.dtype == like.dtype
-            assert_close(library.numpy(array), rounded(expected, dtype), 1e-7)
+            assert array.dtype == (like.dtype if dtype == "float64" else library.xp.float32)
+            assert_close(library.numpy(array), expected, 1e-15 if dtype == "float64" else 1e-7)
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ def test_the_check_runs_once_for_each_variant_and_device(checked_gpu):
         return len(gpu.cupy.launches)
 
     assert launches(call) > 1
-    assert launches(random_call("softmax", width=16, causal=True)) == 1
+    assert launches(random_call("softmax", width=16, length=9)) == 1
     gpu.device = 1
     assert launches(call) > 1
 

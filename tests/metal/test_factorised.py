@@ -8,6 +8,7 @@ from tests import spoiled_tokens
 from tests.calls import random_call
 from tests.compare import TOLERANCE, assert_close
 from tests.metal.comparison import check, normal
+from tests.packed_factors import assert_nan_stays_in_its_document
 
 both = pytest.mark.parametrize("mechanism", ["agf", "linear"])
 KEY_MASK = np.arange(45) % 7 > 1
@@ -68,3 +69,8 @@ def test_a_long_sum_does_not_drift(metal):
 @pytest.mark.parametrize("name", spoiled_tokens.LINEAR_CASES)
 def test_a_spoiled_token_reaches_only_the_rows_that_see_it(metal, name):
     spoiled_tokens.LINEAR_CASES[name].check(metal, gradients=False)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_nan_stays_in_its_document(metal, causal):
+    assert_nan_stays_in_its_document(metal, "agf", causal)
