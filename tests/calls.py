@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from tests import references
-from tests.compare import RPC_FLOAT32_TOLERANCE, TOLERANCE
+from tests.compare import RPC_FLOAT32_TOLERANCE, TOLERANCE, Reference
+from tests.terms import term_sizes
 
 MECHANISMS = ("softmax", "linear", "rpc", "scaled", "agf", "rfa")
 DATA = ("q", "u", "k", "v", "x")
@@ -69,20 +70,27 @@ class Call:
         repeated = self.mechanism == "rpc" and self.options.get("iterations", 4) > 1
         return RPC_FLOAT32_TOLERANCE if repeated and dtype == "float32" else TOLERANCE[dtype]
 
-    def reference(self, gradients=True):
-        """The literal formula's result: "out", and "grad_<name>" for each of `inputs`."""
+    def _literal(self, gradients):
         inputs = {
             n: as_tensor(x).double().requires_grad_(gradients) for n, x in self.inputs.items()
         }
         options = {name: as_tensor(value) for name, value in self.options.items()}
         args, differentiable = self.arrange(inputs)
-        out = getattr(references, self.function)(*args, **options | differentiable)
+        return getattr(references, self.function)(*args, **options | differentiable), inputs
+
+    def term_sizes(self):
+        out, inputs = self._literal(gradients=True)
+        return term_sizes(out, inputs, as_tensor(self.cotangent_for(out.shape)))
+
+    def reference(self, gradients=True):
+        """The literal formula's result: "out", and "grad_<name>" for each of `inputs`."""
+        out, inputs = self._literal(gradients)
         result = {"out": out.detach().numpy()}
         if gradients:
             cotangent = as_tensor(self.cotangent_for(out.shape))
             found = torch.autograd.grad(out, [*inputs.values()], cotangent, materialize_grads=True)
             result |= {f"grad_{n}": g.numpy() for n, g in zip(inputs, found, strict=True)}
-        return result
+        return Reference(result, self.term_sizes)
 
 
 def as_tensor(value):

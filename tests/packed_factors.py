@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 
 from tests.calls import Call, random_call, rounded
+from tests.compare import Reference
 
 # Documents of one token, edges inside and between blocks, and documents that span several.
 ROWS = ((1, 1, 30, 33, 70, 1, 2, 162, 30), (256, 1, 73))
@@ -30,7 +31,7 @@ def separately(call, rows):
         (len(rows),) if is_penalty else (*call.args["u" if "u" in call.args else "q"].shape[:3], 3)
     )
     total["out"], cotangent = np.zeros(shape), call.cotangent_for(shape)
-    counts = np.zeros(len(rows))
+    counts, parts = np.zeros(len(rows)), []
     for item, tokens in documents(rows):
         counts[item] += mask[item, tokens].any()
     for item, tokens in documents(rows):
@@ -38,11 +39,11 @@ def separately(call, rows):
             continue
         part = (item, slice(None), tokens)
         alone = call.map_data(lambda x, part=part: x[part]).but(key_mask=mask[item, tokens])
-        found = replace(alone, cotangent=cotangent[item if is_penalty else part]).reference()
-        for name, x in found.items():
+        parts.append(replace(alone, cotangent=cotangent[item if is_penalty else part]).reference())
+        for name, x in parts[-1].items():
             place = ... if name == "grad_theta" else item if x.ndim == 1 else part
             total[name][place] += x / counts[item] if is_penalty else x
-    return total
+    return total if is_penalty else Reference.made_of(total, parts)
 
 
 @cache

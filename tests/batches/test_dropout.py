@@ -53,8 +53,6 @@ def test_neighbours_heads_items_and_seeds_are_uncorrelated():
 
 @pytest.mark.parametrize("seed", [5, -3, 2**31 + 1, 2**45 + 9, 2**70 + 5])
 def test_a_seed_gives_the_documented_hash_on_every_path(backend, seed):
-    if backend.library.kernel == "mx.fast" and backend.impl == "fused":
-        pytest.skip("mx.fast has no dropout")
     random_built_in("softmax", 0, keys=19, dropout=0.4, seed=seed).check(backend)
 
 

@@ -1,5 +1,7 @@
 """Attention over parts of the keys, merged, equals the whole."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -25,9 +27,7 @@ def test_by_autodiff(backend, kind, via):
     def merged(**given):
         return aa.merge_attention(*zip(*(attend(**part) for part in halves(given)), strict=True))
 
-    type(whole)(whole.formula, whole.kinds, whole.arguments, function=merged).check(
-        backend, via=via
-    )
+    replace(whole, function=merged).check(backend, via=via)
 
 
 def test_by_vjp():

@@ -8,7 +8,7 @@ import pytest
 
 import arrayattn as aa
 from tests.calls import Call, random_call
-from tests.compare import assert_results_close
+from tests.compare import Reference, assert_results_close
 
 # One token alone, at both ends too, and edges inside every kernel's tiles.
 LONG = [[1, 70, 1, 1, 76, 1], [150]]
@@ -24,7 +24,7 @@ def separately(call, lengths):
     by_token = [*call.data_names, *(x for x in ("key_mask", "times") if x in call.options)]
     cotangent = call.cotangent_for(call.args[call.data_names[0]].shape)
     result = {f"grad_{name}": np.zeros_like(x) for name, x in call.inputs.items()}
-    result["out"] = np.zeros_like(cotangent)
+    result["out"], parts = np.zeros_like(cotangent), []
     for item, row in enumerate(lengths):
         for start, stop in itertools.pairwise(np.cumsum([0, *row])):
             tokens = np.s_[item : item + 1, :, start:stop]
@@ -32,10 +32,11 @@ def separately(call, lengths):
             if np.ndim(call.args.get("s")) == 2:
                 places["s"] = np.s_[start:stop, start:stop]
             part = call.but(**{x: (call.args | call.options)[x][at] for x, at in places.items()})
-            for name, x in replace(part, cotangent=cotangent[tokens]).reference().items():
+            parts.append(replace(part, cotangent=cotangent[tokens]).reference())
+            for name, x in parts[-1].items():
                 at = tokens if name == "out" else places.get(name.removeprefix("grad_"), ...)
                 result[name][at] += x
-    return result
+    return Reference.made_of(result, parts)
 
 
 def check(backend, call, lengths):

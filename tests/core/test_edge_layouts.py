@@ -65,13 +65,13 @@ def test_numpy_arrays_as_files_leave_them(backend, mechanism, kind):
     call = random_call(mechanism, width=16)
     function, args, options = backend.bind(call)
     args[: len(call.data_names)] = map(unusual, args[: len(call.data_names)])
-    try:
-        out = function(*args, **options)
-    except (TypeError, ValueError):
-        if kind == "unaligned":
-            raise
+    if kind == "swapped":
+        message = f"{call.data_names[0]} must be a plain real floating point array, not .* [<>]f4"
+        with pytest.raises(TypeError, match=message):
+            function(*args, **options)
     else:
-        assert_close(out, call.reference(gradients=False)["out"], call.tolerance("float32"))
+        expected = call.reference(gradients=False)["out"]
+        assert_close(function(*args, **options), expected, call.tolerance("float32"))
 
 
 def test_inputs_are_never_written_to(backend, mechanism):

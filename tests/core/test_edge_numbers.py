@@ -147,7 +147,7 @@ def test_extreme_decay(backend, mechanism, weight, irregular):
 def test_gradients_are_continuous_at_no_decay(backend, mechanism):
     call = random_call(mechanism, batch=(), length=128, causal=True)
     at_zero, near_zero = (backend.run(call.but(mu=np.full(2, mu))) for mu in (0.0, 1e-8))
-    assert_results_close(near_zero, at_zero, 1e-4, near_zero_gradients=False)
+    assert_results_close(near_zero, at_zero, 1e-4)
 
 
 @rfa_only

@@ -1,6 +1,4 @@
-"""Double backward, forward mode and vmap: right when portable, and otherwise right or refused."""
-
-import contextlib
+"""Double backward, forward mode and vmap are right on every path, and none is refused."""
 
 import numpy as np
 import pytest
@@ -66,26 +64,16 @@ def dual_numbers(transforms, function, x, direction):
 
 
 def of_one_array(function, call, inputs, options, dynamics):
-    """The call with every input moved by x, so that no argument's derivative escapes."""
+    """The call with every input moved by x, and far enough that a wrong derivative shows."""
 
     def moved(x):
         shifted = {
-            name: value + (x if name in call.data_names else 0.01 * x.mean())
+            name: value + (x if name in call.data_names else value * x.sum() / 8)
             for name, value in inputs.items()
         }
         return function(*call.arrange(shifted, dynamics)[0], **options)
 
     return moved
-
-
-@contextlib.contextmanager
-def may_refuse(backend):
-    """A kernel may refuse, in words that point to the portable path."""
-    try:
-        yield
-    except (RuntimeError, ValueError, TypeError) as error:
-        if backend.impl == "portable" or "portable" not in str(error):
-            raise
 
 
 def check(backend, mechanism, transform):
@@ -101,11 +89,8 @@ def check(backend, mechanism, transform):
     library = backend.library
     function = of_one_array(getattr(aa, call.function), call, *backend.prepare(call), aa.Dynamics)
     transforms = TorchTransforms if library.name == "torch" else MLXTransforms(library.xp)
-    with may_refuse(backend):
-        found = transform(
-            transforms, function, *(library.array(a, "float32") for a in (x, direction))
-        )
-        assert_close(library.numpy(found), expected.numpy(), 1e-4)
+    found = transform(transforms, function, *(library.array(a, "float32") for a in (x, direction)))
+    assert_close(library.numpy(found), expected.numpy(), 1e-4)
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def test_every_file_is_found():
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
 def test_the_literal_references_match(path):
     call, expected = load(path)
-    assert_results_close(call.reference(), expected, 1e-11, near_zero_gradients=False)
+    assert_results_close(call.reference(), expected, 1e-11)
     if path in WITH_PENALTY:
         call, penalty = load_penalty(path)
         assert_close(call.reference()["out"], penalty, 1e-12)
@@ -51,7 +51,7 @@ def test_the_literal_references_match(path):
 def test_the_library_matches(backend, mechanism, path, dtype, via):
     call, expected = load(path)
     result = backend.run(call, dtype, via)
-    assert_results_close(result, expected, call.tolerance(dtype), near_zero_gradients=False)
+    assert_results_close(result, expected, call.tolerance(dtype))
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32"])

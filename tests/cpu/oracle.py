@@ -4,7 +4,7 @@ import os
 from functools import cache
 
 from tests.backends import Backend
-from tests.compare import assert_close, assert_results_close
+from tests.compare import Reference, assert_close, assert_results_close
 from tests.libraries import LIBRARIES
 
 # `make sanitize` runs many more.
@@ -13,7 +13,8 @@ SEEDS = range(*map(int, os.environ.get("ARRAYATTN_TEST_SEEDS", "0:14").split(":"
 
 @cache
 def expected(call):
-    return Backend(LIBRARIES["numpy"], "portable").run(call, "float64")
+    result = Backend(LIBRARIES["numpy"], "portable").run(call, "float64")
+    return Reference(result, call.term_sizes)
 
 
 def tolerance_of(call, dtype):

@@ -4,8 +4,9 @@ import numpy as np
 import torch
 
 from tests.calls import random_call, rounded
-from tests.compare import TOLERANCE, assert_results_close
+from tests.compare import TOLERANCE, Reference, assert_results_close
 from tests.libraries import LIBRARIES
+from tests.terms import followed_by_autograd, term_sizes
 
 
 def call_in(dtype, mechanism, **sizes):
@@ -28,8 +29,8 @@ def sorted_times(batch, length):
     return np.random.default_rng(3).exponential(1, (batch, length)).cumsum(-1)
 
 
-def run_with_gradients(library, dtype, impl, function, arrays, fixed=()):
-    """`function(impl=impl, **arrays)` and the gradients of its float arrays, but for `fixed`."""
+def _recorded(library, dtype, impl, function, arrays, fixed):
+    """The outputs, the inputs that want gradients, and cotangents."""
 
     def placed(name, x):
         if x.dtype.kind != "f":
@@ -43,7 +44,12 @@ def run_with_gradients(library, dtype, impl, function, arrays, fixed=()):
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     rng = np.random.default_rng(1)
     cotangents = [torch.from_numpy(rng.integers(-16, 17, x.shape) / 8).to(x) for x in outputs]
-    inputs = {name: x for name, x in given.items() if x.requires_grad}
+    return outputs, {name: x for name, x in given.items() if x.requires_grad}, cotangents
+
+
+def run_with_gradients(library, dtype, impl, function, arrays, fixed=()):
+    """`function(impl=impl, **arrays)` and the gradients of its float arrays, but for `fixed`."""
+    outputs, inputs, cotangents = _recorded(library, dtype, impl, function, arrays, fixed)
     gradients = torch.autograd.grad(outputs, list(inputs.values()), cotangents)
     result = {"out": outputs[0]} | {f"grad_{n}": x for n, x in zip(inputs, gradients, strict=True)}
     if len(outputs) > 1:
@@ -55,10 +61,13 @@ def check_against_portable(cuda, dtype, function, arrays, fixed=()):
     """The kernels' result, once it has matched that of the portable path in float64."""
     arrays = {n: rounded(x, dtype) if x.dtype.kind == "f" else x for n, x in arrays.items()}
     found = run_with_gradients(cuda.library, dtype, "fused", function, arrays, fixed)
-    expected = run_with_gradients(
-        LIBRARIES["torch"], "float64", "portable", function, arrays, fixed
-    )
-    assert_results_close(found, expected, TOLERANCE[dtype])
+    portable = LIBRARIES["torch"], "float64", "portable", function, arrays, fixed
+
+    def terms():
+        with followed_by_autograd():
+            return term_sizes(*_recorded(*portable))
+
+    assert_results_close(found, Reference(run_with_gradients(*portable), terms), TOLERANCE[dtype])
     return found
 
 

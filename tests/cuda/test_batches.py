@@ -13,7 +13,6 @@ from tests.cuda.cases import check_against_portable, data, padding, sorted_times
 
 both_paths = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 both_rules = pytest.mark.parametrize("mechanism", ["softmax", "rfa"])
-rng = np.random.default_rng(0)
 # Documents of one token, with edges inside tiles and on them, and with a label that comes back.
 SEGMENTS = np.stack(
     [np.repeat([0, 1, 0, 2, 3], x) for x in ([1, 40, 23, 1, 85], [64, 1, 2, 80, 3])]
@@ -90,6 +89,7 @@ def test_dense_masks(cuda, shape):
 
 @pytest.mark.parametrize(("mechanism", "dtype"), [("softmax", "float32"), ("rfa", "bfloat16")])
 def test_a_dense_bias_beside_a_mask(cuda, mechanism, dtype):
+    rng = np.random.default_rng(0)
     bias = np.where(rng.random((2, 70, 100)) < 0.1, -np.inf, rng.standard_normal((2, 70, 100)))
     bias[0, 3] = -np.inf
     arrays = data(70, 100) | {"bias": bias, "mask": np.tri(70, 100, 10, dtype=bool)}
@@ -100,7 +100,7 @@ def test_the_gradient_of_a_shared_bias_is_not_held_for_every_head(gpu):
     gpu.cupy.properties["multiProcessorCount"] = 1
     sizes, empty = [], gpu.cupy.empty
     gpu.cupy.empty = lambda shape, dtype: sizes.append(np.prod(shape)) or empty(shape, dtype)
-    bias = rng.standard_normal((250, 200))
+    bias = np.random.default_rng(0).standard_normal((250, 200))
     check(gpu.torch, "float32", "softmax", data(250, 200) | {"bias": bias}, window=(70, 20))
     assert max(sizes) < 1.1 * 4 * bias.size
 

@@ -8,7 +8,7 @@ from arrayattn_backends.cuda.programs import DTYPES
 from tests import spoiled_tokens
 from tests.backends import Backend
 from tests.calls import rounded
-from tests.compare import TOLERANCE, assert_close
+from tests.compare import TOLERANCE, Reference, assert_close
 from tests.cuda.cases import call_in, padding, with_garbage
 from tests.libraries import LIBRARIES
 from tests.packed_factors import assert_nan_stays_in_its_document, labels, packed_case
@@ -61,7 +61,14 @@ def test_keys_that_differ_by_hundreds(cuda, causal, dtype, keys):
     trend = 3.0 * np.arange(290)[:, None]
     leaps = np.random.default_rng(0).choice([-300, 0, 400], (290, 4), p=[0.5, 0.49, 0.01])
     k = call.args["k"] + {"rising": trend, "falling": -trend, "leaping": leaps}[keys]
-    cuda.check(call.but(k=rounded(k, dtype)), dtype)
+    call = call.but(k=rounded(k, dtype))
+    expected = call.reference()
+    if (dtype, keys, causal) == ("float16", "rising", False):
+        # The last key has nearly all the weight, so its gradient's two terms all but cancel. Each
+        # comes from sums that were rounded to TF32 twice, which counts as terms twice the size.
+        sizes = call.term_sizes()
+        expected = Reference(expected, lambda: sizes | {"grad_k": 2 * sizes["grad_k"]})
+    cuda.check(call, dtype, expected=expected)
 
 
 @both_mechanisms

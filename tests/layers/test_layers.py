@@ -6,7 +6,7 @@ import torch
 
 import arrayattn as aa
 from tests.calls import Call
-from tests.compare import assert_close
+from tests.compare import NEAR_ZERO, assert_close
 from tests.layers.frameworks import NAMES, TIMES, MLXFramework, TorchFramework, X, every_layer
 
 VARIANTS = [(name, {}) for name in NAMES] + [
@@ -111,8 +111,9 @@ def test_weights_carry_between_torch_and_mlx(name, options, tmp_path):
         assert_close(target.apply(fresh), source.apply(trained), 1e-4)
     expected, found = source.gradients(trained), target.gradients(fresh)
     assert found.keys() == expected.keys()
-    floor = max(np.abs(gradient).max() for gradient in expected.values())
     for key, gradient in expected.items():
+        # A softmax may cancel the keys' bias, whose gradient sums the same terms as their weight's.
+        floor = NEAR_ZERO * np.linalg.norm(expected["k_proj.weight"]) * (key == "k_proj.bias")
         assert_close(found[key], gradient, 1e-4, floor=floor, name=key)
 
 

@@ -1,11 +1,13 @@
 """Any public call on the Metal kernels, against the portable path in NumPy's float64."""
 
 import numpy as np
+import torch
 
 import arrayattn as aa
 from tests.backends import TIMES
 from tests.calls import rounded
-from tests.compare import TOLERANCE, assert_close, assert_results_close
+from tests.compare import TOLERANCE, Reference, assert_close, assert_results_close
+from tests.terms import followed_by_autograd, term_sizes
 
 
 def normal(seed, *shape):
@@ -34,6 +36,24 @@ def _results(function, args, options, wrt, convert, to_numpy):
     return {"out": to_numpy(out), **named}, None if lse is None else to_numpy(lse)
 
 
+def _term_sizes(function, args, options, wrt):
+    """By the names that `_results` gives the gradients."""
+    leaves = []
+
+    def leaf(x):
+        if isinstance(x, aa.Dynamics):
+            return aa.Dynamics(*map(leaf, x))
+        leaves.append(torch.tensor(np.asarray(x)))
+        return leaves[-1].requires_grad_(leaves[-1].is_floating_point())
+
+    given = {n: torch.tensor(x) if isinstance(x, np.ndarray) else x for n, x in options.items()}
+    with followed_by_autograd():
+        found = function(*map(leaf, args), **given | {name: leaf(options[name]) for name in wrt})
+    outputs = found if options.get("return_lse") else [found]
+    cotangents = [torch.tensor(normal(1 + n, *x.shape)) for n, x in enumerate(outputs)]
+    return term_sizes(outputs, {n: x for n, x in enumerate(leaves) if x.requires_grad}, cotangents)
+
+
 def check(metal, function, *args, dtype="float32", wrt=(), **options):
     """The output, any log-sum-exp and all gradients. The first three arguments have `dtype`."""
 
@@ -49,6 +69,7 @@ def check(metal, function, *args, dtype="float32", wrt=(), **options):
     fused, portable = options | {"impl": "fused"}, options | {"impl": "portable"}
     found, lse = _results(function, args, fused, wrt, on_metal, metal.library.numpy)
     expected, right = _results(function, args, portable, wrt, on_host, np.asarray)
+    expected = Reference(expected, lambda: _term_sizes(function, args, portable, wrt))
     assert_results_close(found, expected, TOLERANCE[dtype])
     if lse is not None:
         empty = right == -np.inf

@@ -51,7 +51,7 @@ def test_rfa(metal, options):
 def test_the_authors_vectors(metal, path):
     call, expected = load(path)
     result = metal.run(call, via="autodiff")
-    assert_results_close(result, expected, call.tolerance("float32"), near_zero_gradients=False)
+    assert_results_close(result, expected, call.tolerance("float32"))
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(1, 1), (3, 700), (33, 64), (64, 65)])

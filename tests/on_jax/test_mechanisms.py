@@ -61,7 +61,8 @@ def test_random_rules_with_every_array_traced(seed, device):
         return sum((jnp.where(x == -np.inf, 0, x) * d).sum() for x, d in pairs)
 
     gradients = jax.jit(jax.grad(loss))({name: arrays[name] for name in call.inputs}, arrays)
-    expected = {name: x for name, x in call.reference().items() if name != "lse"}
+    expected = call.reference()
+    expected.pop("lse", None)
     found = {"out": expected["out"]} | {f"grad_{name}": x for name, x in gradients.items()}
     assert_results_close(found, expected, 2e-5)
 

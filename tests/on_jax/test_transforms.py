@@ -100,3 +100,16 @@ def test_a_training_loop_ends_on_one_core():
     command = [sys.executable, "-c", ON_ONE_CORE]
     printed = subprocess.check_output(command, env=environment, timeout=120)
     assert float(printed) == 0.5
+
+
+def test_forward_mode_needs_the_portable_path():
+    x, direction = np.random.default_rng(0).standard_normal((2, 1, 5, 4)).astype(np.float32)
+
+    def tangent(impl):
+        return jax.jvp(lambda x: aa.softmax_attention(x, x, x, impl=impl), [x], [direction])[1]
+
+    above, below = (x.astype(float) + step * direction for step in (2**-20, -(2**-20)))
+    difference = aa.softmax_attention(*[above] * 3) - aa.softmax_attention(*[below] * 3)
+    assert_close(jax.jit(lambda: tangent("portable"))(), difference * 2**19, 2e-5)
+    with pytest.raises(TypeError, match="forward-mode"):
+        tangent("auto")

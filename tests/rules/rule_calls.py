@@ -9,8 +9,9 @@ import torch
 
 import arrayattn as aa
 from tests.calls import as_tensor, rounded
-from tests.compare import TOLERANCE, assert_results_close
+from tests.compare import TOLERANCE, Reference, assert_results_close
 from tests.rules import dense
+from tests.terms import term_sizes
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +26,7 @@ class RuleCall:
     arguments: dict = field(repr=False)
     softmax: bool = True
     function: Callable | None = None
+    only_adds_to_score: bool = False  # and is finite, so that mx.fast can take it as a bias
     text: str = ""  # for a failure's report
 
     def __post_init__(self):
@@ -46,8 +48,8 @@ class RuleCall:
         shapes = (*q.shape[:3], v.shape[3]), q.shape[:3]
         return [rounded(rng.standard_normal(shape), "bfloat16") for shape in shapes]
 
-    def reference(self):
-        """ "out", perhaps "lse" with zero for −inf, and "grad_<name>" for each of `inputs`."""
+    def _dense(self):
+        """The outputs, the loss that the cotangents make of them, and its inputs."""
         given = {name: as_tensor(x) for name, x in self.arguments.items()}
         inputs = {name: given[name].double().requires_grad_() for name in self.inputs}
         given |= inputs
@@ -59,8 +61,16 @@ class RuleCall:
         loss = sum(
             (x * as_tensor(d)).sum() for x, d in zip(outputs, self.cotangents(), strict=False)
         )
-        gradients = torch.autograd.grad(loss, [*inputs.values()], materialize_grads=True)
-        return _named([x.detach().numpy() for x in outputs], inputs, [x.numpy() for x in gradients])
+        return outputs, loss, inputs
+
+    def reference(self, wanted=None):
+        """ "out", perhaps "lse" with zero for −inf, and "grad_<name>" for each of `inputs`."""
+        (outputs, loss, inputs), names = self._dense(), wanted or self.inputs
+        gradients = torch.autograd.grad(loss, [inputs[x] for x in names], materialize_grads=True)
+        result = _named(
+            [x.detach().numpy() for x in outputs], names, [x.numpy() for x in gradients]
+        )
+        return Reference(result, lambda: term_sizes(*self._dense()[1:], None))
 
     def on(self, library, dtype="float32"):
         """The arguments as the library's arrays. Only data is 16-bit."""
@@ -74,27 +84,37 @@ class RuleCall:
         return {name: placed(name, x) for name, x in self.arguments.items()}
 
     def run(self, backend, dtype="float32", via="vjp", wanted=None):
-        """A result like `reference()`, with gradients via "vjp" or "autodiff"."""
+        """A result like `reference()`, with gradients via "vjp" or "autodiff".
+
+        Every kernel must take the call, except that mx.fast must refuse what it does not have.
+        """
         library, names = backend.library, [*(wanted or self.inputs)]
         with library.using(dtype):
             given = self.on(library, dtype) | {"impl": backend.impl}
             count = 1 + bool(given.get("return_lse"))
             dtypes = dtype, "float64" if dtype == "float64" else "float32"
             cotangents = [library.array(*x) for x in zip(self.cotangents(), dtypes, strict=True)]
-            try:
-                if via == "vjp":
-                    found, pullback = aa.vjp(self.function, **given, wrt=names)
-                    gradients = pullback(tuple(cotangents) if count == 2 else cotangents[0])
-                else:
-                    found = self.function(**given)
-                    gradients = self._autodiff(library, given, names, cotangents)
-            except aa.NoKernelError:
-                if library.kernel != "mx.fast":
-                    raise
-                pytest.skip("mx.fast takes plain softmax alone")
+            if backend.impl == "fused" and library.kernel == "mx.fast" and self._mx_fast_lacks():
+                with pytest.raises(aa.NoKernelError, match=self._mx_fast_lacks()):
+                    self.function(**given)
+                given["impl"] = "auto"
+            if via == "vjp":
+                found, pullback = aa.vjp(self.function, **given, wrt=names)
+                gradients = pullback(tuple(cotangents) if count == 2 else cotangents[0])
+            else:
+                found = self.function(**given)
+                gradients = self._autodiff(library, given, names, cotangents)
             outputs = [library.numpy(x) for x in _tuple(found)]
             outputs[1:] = [np.where(x == -np.inf, 0, x) for x in outputs[1:]]
             return _named(outputs, names, [library.numpy(x) for x in gradients])
+
+    def _mx_fast_lacks(self):
+        """Words of the refusal that is due, or None."""
+        if not self.only_adds_to_score:
+            return "has softmax attention only"
+        get = self.arguments.get
+        needs_more = get("dropout") or get("return_lse") or get("sinks") is not None
+        return "has no dropout, and does not give the log-sum-exp" if needs_more else None
 
     def _autodiff(self, library, given, names, cotangents):
         xp = library.xp
@@ -109,9 +129,9 @@ class RuleCall:
 
     def check(self, backend, dtype="float32", via="vjp", wanted=None):
         """Assert that the outputs and gradients match the dense formula's, and return them."""
-        result, expected = self.run(backend, dtype, via, wanted), self.reference()
+        result, expected = self.run(backend, dtype, via, wanted), self.reference(wanted)
         try:
-            assert_results_close(result, {x: expected[x] for x in result}, TOLERANCE[dtype])
+            assert_results_close(result, expected, TOLERANCE[dtype])
         except AssertionError as error:
             error.add_note(f"{self.text}\n{self.kinds}\n{[*self.arguments]}")
             raise
