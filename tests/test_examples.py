@@ -1,5 +1,6 @@
 """Each example runs at a small size, and gives the answer that it is there to show."""
 
+import os
 import runpy
 import subprocess
 import sys
@@ -117,3 +118,39 @@ def test_vit_with_rpc(run):
     scores = run(name="model", blocks=2, size=8, steps=100, rate=1e-2)
     assert scores["RPC"] != scores["symmetric"] != scores["stock"]
     assert all(score["clean"] > max(0.5, score["Gaussian noise"]) for score in scores.values())
+
+
+FINE_TUNING = """
+import hashlib, runpy, sys
+import torch
+from arrayattn import huggingface
+
+example = runpy.run_path(sys.argv[1])
+images, labels = example["digits"](32)
+for threads in (1, 2, 1, 2):
+    torch.set_num_threads(threads)
+    model = huggingface.convert(example["pretrained"](sys.argv[2], 2), example["ATTENTIONS"]["RPC"])
+    example["fine_tune"](model, images, labels, steps=3, rate=1e-2)
+    with torch.no_grad():
+        logits = model.eval()(images[:64], interpolate_pos_encoding=True).logits
+    assert logits.isfinite().all()
+    numbers = torch.cat([x.detach().flatten() for x in (logits, *model.parameters())])
+    print(hashlib.sha256(numbers.numpy()).hexdigest())
+"""
+
+
+def test_fine_tuning_with_rpc_repeats_bit_for_bit(tmp_path):
+    """In one process and in another. Training magnifies a last bit into points of accuracy."""
+    pytest.importorskip("sklearn")
+    pytest.importorskip("transformers")
+    from tests.ecosystem.tiny_models import tiny
+
+    tiny("vit").save_pretrained(tmp_path)
+    command = [sys.executable, "-c", FINE_TUNING, EXAMPLES / "vit_with_rpc.py", tmp_path]
+    first, second = (
+        subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": seed}).split()
+        for seed in "12"
+    )
+    assert len(first) == 4
+    assert first[:2] == first[2:]
+    assert first == second
