@@ -146,6 +146,10 @@ class Layer:
         """Keep a NumPy array with the weights, as a parameter or as a constant."""
         raise NotImplementedError
 
+    def _omega(self) -> Array:
+        """The layer's `raw_omega`, in at least 32 bits: a rounded ω drifts in phase."""
+        return self.raw_omega  # type: ignore[attr-defined]
+
     def _call(self, q: Array, k: Array, v: Array, inputs: Inputs) -> BoundCall:
         """The mechanism's call on the heads, less the options that all share."""
         raise NotImplementedError

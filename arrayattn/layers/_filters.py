@@ -88,7 +88,7 @@ class RFA(Layer):
 
     def dynamics(self) -> Dynamics:
         """The current dynamics, per unit of `time_scale`."""
-        raw = [getattr(self, f"raw_{name}") for name in Dynamics._fields]
+        raw = [self._omega(), *(getattr(self, f"raw_{name}") for name in Dynamics._fields[1:])]
         xp = backend_of(omega=raw[0]).xp
         return constrain_dynamics(Dynamics(*[widen(xp, field) for field in raw]))
 

@@ -184,7 +184,7 @@ class Rule(Layer):
             operands.append(values[:, :, -q.shape[2] :] if is_longer else values)
         options: dict[str, Any] = {"window": self.window}
         if "omega" in self.operands:
-            options |= {"omega": self.raw_omega, "rotate_values": self.rotate_values}
+            options |= {"omega": self._omega(), "rotate_values": self.rotate_values}
         if inputs.times is not None:
             options |= {"times": inputs.times, "query_times": inputs.query_times}
         return BoundCall(self._attention, (q, k, v, *operands), options)

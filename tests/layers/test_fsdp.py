@@ -6,10 +6,13 @@ import sys
 from datetime import timedelta
 from pathlib import Path
 
+import pytest
 import torch
 from torch import distributed, nn
 
-from arrayattn.layers.torch import convert, parameter_groups, penalty
+import arrayattn as aa
+from arrayattn.layers.torch import RuleAttention, SCRFAAttention, convert, parameter_groups, penalty
+from tests.compare import assert_close
 
 ATTENTION = "sc-rfa:learn_omega=true/agf/rpc/scaled/alibi"
 
@@ -42,6 +45,43 @@ def shard(model):
     return model
 
 
+@aa.score_rule
+def turned(xp, pair):
+    return pair.score
+
+
+class Turned(RuleAttention):
+    rule = turned
+    operands = {"omega": [1.3, 0.77]}  # noqa: RUF012
+
+
+def rotating_layers():
+    torch.manual_seed(0)
+    rfa = SCRFAAttention(8, 2, causal=True, learn_omega=True, decay=False)
+    return [rfa, Turned(8, 2, causal=True, rotate_values=True)]
+
+
+def far_apart(layer, dtype):
+    """The outputs, and ω's gradient, after a step that moves ω by less than bfloat16 can tell."""
+    x = torch.randn(1, 6, 8, generator=torch.Generator().manual_seed(1)).to(dtype)
+    for _ in range(2):
+        layer.zero_grad()
+        out = layer(x, times=1000 * torch.arange(6)).float()
+        out.sum().backward()
+        with torch.no_grad():
+            layer.raw_omega.add_(5e-4)
+    gradient = layer.raw_omega.grad
+    return out.detach(), gradient.full_tensor() if hasattr(gradient, "full_tensor") else gradient
+
+
+def in_mixed_precision(layer):
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    mesh = distributed.init_device_mesh("cpu", (2,))
+    fully_shard(layer, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    return far_apart(layer, torch.bfloat16)
+
+
 def whole(model):
     weights = model.state_dict().items()
     return {key: x.full_tensor() if hasattr(x, "full_tensor") else x for key, x in weights}
@@ -58,21 +98,48 @@ def work(rank, folder):
         started = build()
     for block in shard(started).to_empty(device="cpu").layers:
         block.self_attn.mechanism.reset_parameters()
-    torch.save((whole(trained), whole(started)), folder / f"{rank}.pt")
+    mixed = list(map(in_mixed_precision, rotating_layers()))
+    torch.save((whole(trained), whole(started), mixed), folder / f"{rank}.pt")
     distributed.destroy_process_group()
 
 
-def test_two_shards_train_as_one_process_does(tmp_path):
+@pytest.fixture(scope="module")
+def sharded(tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("shards")
     loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    commands = [[sys.executable, __file__, str(rank), tmp_path] for rank in range(2)]
-    workers = [subprocess.Popen(command, env=os.environ | loopback) for command in commands]
+    commands = [
+        [sys.executable, "-m", "tests.layers.test_fsdp", str(rank), tmp_path] for rank in range(2)
+    ]
+    root = Path(__file__).parents[2]
+    workers = [
+        subprocess.Popen(command, env=os.environ | loopback, cwd=root) for command in commands
+    ]
     try:
         assert [worker.wait(240) for worker in workers] == [0, 0]
     finally:
         for worker in workers:
             worker.kill()
-    trained, started = torch.load(tmp_path / "0.pt")
+    return torch.load(tmp_path / "0.pt")
 
+
+def test_mixed_precision_does_not_round_a_learned_omega(sharded):
+    for layer, found in zip(rotating_layers(), sharded[2], strict=True):
+        for ours, exact in zip(found, far_apart(layer, torch.float32), strict=True):
+            assert_close(ours, exact, 3e-2)
+
+
+def test_an_omega_that_was_rounded_in_another_way_is_refused_or_widened():
+    x = torch.ones(1, 3, 8)
+    for layer in rotating_layers():
+        layer.load_state_dict({"raw_omega": layer.raw_omega.bfloat16()}, strict=False, assign=True)
+        assert layer(x).isfinite().all()
+        layer.raw_omega.data = layer.raw_omega.data.bfloat16()
+        with pytest.raises(TypeError, match=r"rounded to torch\.bfloat16"):
+            layer(x)
+
+
+def test_two_shards_train_as_one_process_does(sharded):
+    trained, started, _ = sharded
     model = build()
     for key, start in model.state_dict().items():
         if ".mechanism." in key and "s_proj" not in key:

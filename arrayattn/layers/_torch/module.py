@@ -16,6 +16,7 @@ _NO_STAND_IN = (
 
 class TorchLayer(Layer, torch.nn.Module):
     _last_penalty: Array | None = None
+    _unrounded_omega: Array | None = None  # while FSDP's 16-bit copy stands in `raw_omega`
     _unfilled: frozenset[str] = frozenset()  # own arrays made on meta, and not yet given values
 
     def __call__(self, *tokens: Any, **options: Any) -> Any:
@@ -31,6 +32,28 @@ class TorchLayer(Layer, torch.nn.Module):
     def _keep_penalty(self, call: BoundCall | None, out: Array) -> None:
         if not torch.compiler.is_exporting():
             self._last_penalty = None if call is None else self._penalty(call, out)
+
+    def _omega(self) -> Array:
+        omega = self.raw_omega
+        if omega.element_size() >= 4:
+            return omega
+        if self._unrounded_omega is None:
+            raise TypeError(
+                f"{type(self).__name__}'s raw_omega has been rounded to {omega.dtype}, which puts "
+                "distant tokens out of phase: keep it in float32, as autocast, half() and "
+                "fully_shard's MixedPrecisionPolicy do"
+            )
+        # The value is the unrounded one, and the gradient goes to FSDP's copy.
+        return self._unrounded_omega + (omega - omega.detach())
+
+    def _gather_omega(self, new: Any) -> None:
+        """FSDP swaps its shard for a whole copy, in the policy's dtype, and later swaps it back."""
+        shard: Any = self._parameters.get("raw_omega")
+        if not isinstance(new, torch.Tensor) or new.element_size() >= 4:
+            self._unrounded_omega = None
+        elif hasattr(shard, "full_tensor") and shard.element_size() >= 4:
+            with torch.no_grad():
+                self._unrounded_omega = shard.to(new.device).full_tensor()
 
     def _place(self, device: Any, dtype: Any) -> None:
         self._placement = device, dtype
@@ -84,9 +107,14 @@ class TorchLayer(Layer, torch.nn.Module):
                 if not getattr(getattr(self, own), name, False):
                     self._restart(own)
             self._unfilled = frozenset(x for x in self._unfilled if getattr(self, x).is_meta)
+        if name == "raw_omega":
+            self._gather_omega(value)
         super().__setattr__(name, value)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        omega = state_dict.get(f"{prefix}raw_omega")
+        if isinstance(omega, torch.Tensor) and omega.element_size() < 4:  # `assign` keeps its dtype
+            state_dict = {**state_dict, f"{prefix}raw_omega": omega.float()}
         torch.nn.Module._load_from_state_dict(self, state_dict, prefix, *rest)
         self._unfilled = frozenset(x for x in self._unfilled if prefix + x not in state_dict)
 
