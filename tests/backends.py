@@ -23,6 +23,11 @@ class Backend:
         return f"{self.library.name}-{self.impl}"
 
     @property
+    def kernel(self):
+        """The path that a call must take, if `impl` demands a kernel."""
+        return self.library.kernel if self.impl == "fused" else None
+
+    @property
     def widest(self):
         return self.library.dtypes[0]
 

@@ -34,6 +34,8 @@ def gpu(checked_gpu, monkeypatch):
 
 
 class OnMetal(Backend):
+    kernel = "metal"
+
     def supports(self, call, dtype):
         return True
 

@@ -94,7 +94,7 @@ class RuleCall:
             count = 1 + bool(given.get("return_lse"))
             dtypes = dtype, "float64" if dtype == "float64" else "float32"
             cotangents = [library.array(*x) for x in zip(self.cotangents(), dtypes, strict=True)]
-            if backend.impl == "fused" and library.kernel == "mx.fast" and self._mx_fast_lacks():
+            if backend.kernel == "mx.fast" and self._mx_fast_lacks():
                 with pytest.raises(aa.NoKernelError, match=self._mx_fast_lacks()):
                     self.function(**given)
                 given["impl"] = "auto"
