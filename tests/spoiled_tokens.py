@@ -64,7 +64,10 @@ class Case:
         return library.numpy(out), {name: library.numpy(x) for name, x in found.items()}
 
     def check(self, backend, dtype="float32", gradients=True):
-        """Spoil one feature of one token in the first head, in each array of data in turn."""
+        """Spoil one feature of one token in the first head, in each array of data in turn.
+
+        `gradients` may be "q", for those of the queries in the other rows alone.
+        """
         shape, tolerance = (1, 2, LENGTH, WIDTH), 5 * TOLERANCE[dtype]
         *arrays, cotangent = np.random.default_rng(1).normal(size=(len(self.data) + 1, *shape))
         clean = dict(zip(self.data, arrays, strict=True))
@@ -80,6 +83,9 @@ class Case:
             assert not np.isfinite(out[rows]).all(axis=-1).any(), name
             assert_close(out[~rows], expected[~rows], tolerance, name=f"out beside {name}")
             if not gradients:
+                continue
+            if gradients == "q":
+                assert_close(found["q"][~rows], d_expected["q"][~rows], 10 * tolerance, name=name)
                 continue
             # A loss that ignores the spoiled rows has the gradients that it would have had.
             for of, gradient in found.items():

@@ -112,4 +112,4 @@ def test_decoding_in_pieces(cuda, mechanism):
 
 @pytest.mark.parametrize("name", spoiled_tokens.LINEAR_CASES)
 def test_a_spoiled_token_reaches_only_the_rows_that_see_it(cuda, name):
-    spoiled_tokens.LINEAR_CASES[name].check(cuda, gradients=False)
+    spoiled_tokens.LINEAR_CASES[name].check(cuda, gradients="q")

@@ -68,7 +68,7 @@ def test_a_long_sum_does_not_drift(metal):
 
 @pytest.mark.parametrize("name", spoiled_tokens.LINEAR_CASES)
 def test_a_spoiled_token_reaches_only_the_rows_that_see_it(metal, name):
-    spoiled_tokens.LINEAR_CASES[name].check(metal, gradients=False)
+    spoiled_tokens.LINEAR_CASES[name].check(metal, gradients="q")
 
 
 @pytest.mark.parametrize("causal", [False, True])

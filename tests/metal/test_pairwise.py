@@ -145,6 +145,6 @@ def test_a_spoiled_token_reaches_only_the_rows_that_see_it(metal, name):
     spoiled_tokens.CASES[name].check(metal)
 
 
-def test_a_span(metal):
+def test_a_span(mps):
     gates = np.where(np.arange(40) == 17, -np.inf, test_differences.GATES)
-    test_differences.gated(g=gates, causal=True).check(metal)
+    test_differences.gated(g=gates, causal=True).check(mps)
