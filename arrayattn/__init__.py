@@ -10,6 +10,7 @@ from arrayattn._mechanisms.dynamics import (
     rfa_dynamics,
     unconstrain_dynamics,
 )
+from arrayattn._mechanisms.gated import recurrent_attention
 from arrayattn._mechanisms.linear import linear_attention
 from arrayattn._mechanisms.merging import merge_attention
 from arrayattn._mechanisms.orthogonality import agf_orthogonality
@@ -19,6 +20,7 @@ from arrayattn._mechanisms.rpc import rpc_attention
 from arrayattn._mechanisms.scaled import scaled_attention
 from arrayattn._mechanisms.score_rule import score_rule
 from arrayattn._mechanisms.softmax import alibi_slopes, softmax_attention
+from arrayattn._mechanisms.state_rule import state_rule
 from arrayattn._routing.choice import NoKernelError, Route
 
 __version__ = "0.2.0"
@@ -36,6 +38,7 @@ __all__ = [
     "explain",
     "linear_attention",
     "merge_attention",
+    "recurrent_attention",
     "rfa_attention",
     "rfa_decay_and_variance",
     "rfa_dynamics",
@@ -44,6 +47,7 @@ __all__ = [
     "scaled_attention",
     "score_rule",
     "softmax_attention",
+    "state_rule",
     "unconstrain_dynamics",
     "vjp",
 ]

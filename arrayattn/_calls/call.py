@@ -2,15 +2,31 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 from arrayattn._calls.cache import Cache
 from arrayattn._engines.arrays import cast, sum_heads, sum_to
 from arrayattn._engines.documents import segments_of
 from arrayattn._routing.choice import Problem, Tokenwise, choose
 from arrayattn._routing.dispatch import NUMPY, backend_of
-from arrayattn_backends.problems import Array, Attended, Cotangents, Gradients, Pairwise, Segments
-from arrayattn_backends.protocols import Arrays, Backend, Kernel
+from arrayattn_backends.problems import (
+    Array,
+    Attended,
+    Cotangents,
+    Factorised,
+    Gradients,
+    Pairwise,
+    Recurrent,
+    Segments,
+)
+from arrayattn_backends.protocols import (
+    Arrays,
+    Backend,
+    FactorisedKernel,
+    PairwiseBackward,
+    PairwiseKernel,
+    RecurrentKernel,
+)
 
 Results = Sequence[Array]
 
@@ -87,8 +103,8 @@ class Call(NamedTuple):
         xp = self.backend.xp
         with self.backend.scope(next(iter(arrays.values()))):
             d_out = xp.zeros_like(results[0]) if cotangents[0] is None else cotangents[0]
-            d_lse = cotangents[1] if len(cotangents) > 1 else None
-            start = Cotangents(d_out, d_lse, frozenset(wanted))
+            d_second = cotangents[1] if len(cotangents) > 1 else None  # a log-sum-exp, or a state
+            start = Cotangents(d_out, d_second, frozenset(wanted))
             found = self.operation.backward(self, arrays, results, start)
             return tuple(_gradient_of(xp, arrays[name], found.get(name)) for name in wanted)
 
@@ -108,7 +124,13 @@ class Call(NamedTuple):
                 numbers[lines[-1]].append(option)
         return "\n".join(lines), numbers["float"], numbers["int"]
 
-    def kernel(self, problem: Problem) -> Kernel:
+    @overload
+    def kernel(self, problem: Pairwise) -> PairwiseKernel: ...
+    @overload
+    def kernel(self, problem: Recurrent) -> RecurrentKernel: ...
+    @overload
+    def kernel(self, problem: Factorised) -> FactorisedKernel: ...
+    def kernel(self, problem: Problem) -> Any:
         return choose(self.backend, self.impl, problem)[0]
 
     def segments(self, arrays: Arrays) -> Segments | None:
@@ -128,7 +150,7 @@ class Call(NamedTuple):
     def pairwise_backward(
         self, problem: Pairwise, attended: Attended, cotangents: Cotangents
     ) -> Gradients:
-        kernel, _ = choose(self.backend, self.impl, problem, cotangents.wanted)
+        kernel: PairwiseBackward = choose(self.backend, self.impl, problem, cotangents.wanted)[0]
         # Only the code that found the statistics gets the same bits for a logit again.
         if not kernel.has_backward or kernel.name != self.kernel(problem).name:
             problem = problem._replace(needs_statistics=True)

@@ -25,8 +25,8 @@ _NOT_DECODED = {
 class DecodeState:
     """What one attention remembers of a sequence. Each layer needs its own.
 
-    Its size is constant for AGF and linear attention, bounded under a `window` or a `horizon`, and
-    otherwise grows with the sequence, in amortised constant time.
+    Its size is constant for state rules, AGF and linear attention, bounded under a `window` or a
+    `horizon`, and otherwise grows with the sequence, in amortised constant time.
 
     `horizon` is for RFA: keys more than this many positions back are taken to have decayed to
     nothing, and only their number is kept. That is exact once exp(−μ·gap) is below rounding, at a
@@ -83,7 +83,8 @@ class DecodeState:
     def truncate(self, length: int) -> None:
         """Keep the first `length` tokens, and forget the rest.
 
-        AGF and linear attention cannot, nor can a `window` or `horizon` that tokens have left.
+        State rules, AGF and linear attention cannot, nor can a `window` or `horizon` that tokens
+        have left.
         """
         length, cache = count("length", length, least=0, most=self.length), self._cache
         if length == cache.length:
@@ -121,9 +122,10 @@ def decode(
     for name, kind in operands.items():
         if kind == "pair":
             raise ValueError(f'decode takes no "pair" operand, such as {name}: it needs all keys')
-    if "causal" not in (getattr(getattr(function, "_check", None), "__kwdefaults__", None) or ()):
+    keywords = getattr(getattr(function, "_check", None), "__kwdefaults__", None) or ()
+    if "causal" not in keywords and "initial_state" not in keywords:  # a state rule is causal
         raise TypeError(f"decode takes one of arrayattn's attentions, not {function!r}")
-    if not options.setdefault("causal", True):
+    if "causal" in keywords and not options.setdefault("causal", True):
         raise ValueError("decoding is causal, but causal=False was given")
     call, arguments = prepare(function, *args, **options)
     return call.backend.uncompiled(_step, arguments.lead)(call, arguments, state)
@@ -180,7 +182,8 @@ def _nbytes(x: Array) -> int:
 def _description(call: Call, arguments: Arguments) -> dict[str, object]:
     """All that must stay the same along a sequence."""
     options = dict(vars(call.operation))
-    options.pop("return_lse", None)
+    for name in ("return_lse", "return_state", "state_heads"):
+        options.pop(name, None)
     if "left" in options:
         options["window's left"] = options.pop("left")
     return {
@@ -191,7 +194,7 @@ def _description(call: Call, arguments: Arguments) -> dict[str, object]:
         "dtype": str(arguments.lead.dtype),
         "batch shape": arguments.batch,
         "heads and widths": {name: shape[::2] for name, shape in arguments.shapes.items()},
-        "set of arrays": arguments.arrays.keys() - {"key_mask", "query_times"},
+        "set of arrays": arguments.arrays.keys() - {"key_mask", "query_times", "initial_state"},
         **options,
     }
 

@@ -26,10 +26,11 @@ def vjp(
 
     `pullback(cotangent)` gives one gradient for each positional argument, of the same shape and
     structure, and then one for each keyword argument named in `wrt`, such as "bias" or "alibi".
-    Integer and boolean operands get None. With `return_lse` the cotangent is a pair too, and either
-    half may be None. The pullback reads the inputs and the result again, so leave them unchanged.
+    Integer and boolean operands get None. With `return_lse` or `return_state` the cotangent is a
+    pair too, and either half may be None. The pullback reads the inputs and the result again, so
+    leave them unchanged.
 
-    `function` is one of the attentions, a score rule, `rope`, `agf_orthogonality`,
+    `function` is one of the attentions, a rule, `rope`, `agf_orthogonality`,
     `merge_attention` or `constrain_dynamics`.
     """
     named = (wrt,) if isinstance(wrt, str) else tuple(wrt)
@@ -83,7 +84,9 @@ def vjp(
 
 def _pair(cotangent: Any) -> Sequence[Array | None]:
     if not isinstance(cotangent, (tuple, list)) or len(cotangent) != 2:
-        raise TypeError("the result is (out, lse), so the cotangent must be a pair too")
+        raise TypeError(
+            "the result is (out, lse) or (out, state), so the cotangent must be a pair too"
+        )
     return cotangent
 
 

@@ -1,4 +1,4 @@
-"""The factorised engine: left·(rightᵀ·v), whole, within documents, or as a causal scan.
+"""The factorised engine: left·(rightᵀ·v), over a whole row or within its documents.
 
 Inside, arrays are (B, Hk, G, N, D): the G query heads of a group broadcast against their one key
 head. A summary's peak and total are (B, Hk, 1, 1, D), and its values (B, Hk, 1, D, Dv).
@@ -16,16 +16,13 @@ from arrayattn._engines.arrays import (
     ungroup_heads,
     widen,
 )
-from arrayattn._engines.causal_block import CausalBlock, DenseCausalBlock
 from arrayattn._engines.packed_blocks import PackedBlocks
-from arrayattn._engines.token_blocks import TokenBlocks
 from arrayattn_backends.problems import Array, Factorised, FactorisedGradients, Segments, Summary
 from arrayattn_backends.protocols import Backend
 from arrayattn_backends.tiles import LONGEST_INNER_AXIS, join, spans
 
-_CPU_BLOCK, _ACCELERATOR_BLOCK = 128, 1024  # tokens in a block of the causal form
-_COMPILED_BLOCK = 16  # likewise, in a library that compiles the scan
-_CPU_STRIP = 2**18  # elements in a strip of the whole form, so that its passes stay in cache
+_SHORTEST_STRIP = 128  # tokens
+_CPU_STRIP = 2**18  # elements in a strip, so that its passes stay in cache
 
 
 class _Operands:
@@ -46,13 +43,10 @@ class _Operands:
             self.theta = xp.reshape(problem.filter.theta, (*self.q.shape[1:3], 1, 1, -1))
         self.logits = hide(xp, logits, problem.key_mask, -math.inf)[:, :, None, ...]
 
-        if problem.past is None:
-            like = {"dtype": self.q.dtype, "device": backend.device(self.q)}
-            total = xp.zeros((batch, groups, 1, 1, width), **like)
-            values = xp.zeros((batch, groups, 1, width, value_width), **like)
-            self.past = Summary(total + lowest(xp, total.dtype), total, values)
-        else:
-            self.past = _grouped(problem.past)
+        like = {"dtype": self.q.dtype, "device": backend.device(self.q)}
+        total = xp.zeros((batch, groups, 1, 1, width), **like)
+        values = xp.zeros((batch, groups, 1, width, value_width), **like)
+        self.empty = Summary(total + lowest(xp, total.dtype), total, values)
 
     def queries(self, rows: slice) -> tuple[Array, Array | None]:
         return self.q[..., rows, :], None if self.s is None else self.s[..., rows, :]
@@ -107,15 +101,13 @@ def _strips(backend: Backend, tokens: Array) -> list[slice]:
         return [slice(0, length)]
     if backend.on_accelerator(tokens):
         return spans(length, max(length, 1) if backend.name == "mlx" else LONGEST_INNER_AXIS)
-    return spans(length, max(_CPU_STRIP // (batch * heads * width), _CPU_BLOCK))
+    return spans(length, max(_CPU_STRIP // (batch * heads * width), _SHORTEST_STRIP))
 
 
 def forward(backend: Backend, problem: Factorised) -> tuple[Array, Summary]:
     x = _Operands(backend, problem)
-    if problem.causal:
-        out, summary = _CausalScan(backend, problem, x).forward()
-    elif problem.segments is not None:
-        out, summary = _WithinDocuments(backend, problem.segments, x).forward(), x.past
+    if problem.segments is not None:
+        out, summary = _WithinDocuments(backend, problem.segments, x).forward(), x.empty
     else:
         out, summary = _whole_forward(backend, problem, x)
     return ungroup_heads(backend.xp, out), _ungrouped(summary)
@@ -126,15 +118,13 @@ def backward(
 ) -> FactorisedGradients:
     xp, x = backend.xp, _Operands(backend, problem)
     d_out = group_heads(xp, widen(xp, cotangent), problem.k.shape[1])
-    if problem.causal:
-        return _CausalScan(backend, problem, x).backward(d_out)
     if problem.segments is not None:
         return _WithinDocuments(backend, problem.segments, x).backward(d_out)
     return _whole_backward(backend, problem, x, _grouped(summary), d_out)
 
 
 def _whole_forward(backend: Backend, problem: Factorised, x: _Operands) -> tuple[Array, Summary]:
-    summary = x.past
+    summary = x.empty
     for rows in _strips(backend, problem.k):
         summary = _absorb(x.xp, summary, x.logits[..., rows, :], x.v[..., rows, :])
     outs = [
@@ -173,7 +163,7 @@ class _WithinDocuments:
     def __init__(self, backend: Backend, segments: Segments, x: _Operands) -> None:
         xp, self.x = x.xp, x
         self.documents = documents = PackedBlocks(backend, segments.first[:, None, None, :, None])
-        peak = xp.maximum(documents.reduce(xp.maximum, x.logits), x.past.peak)
+        peak = xp.maximum(documents.reduce(xp.maximum, x.logits), x.empty.peak)
         self.keys = xp.exp(x.logits - peak)
         self.left, self.pull_back = x.left(x.q, x.s, peak, documents.reduce(xp.add, self.keys))
 
@@ -186,97 +176,3 @@ class _WithinDocuments:
         d_keys = documents.mix(x.v, d_out, self.left) + documents.reduce(x.xp.add, d_left.total)
         dv = documents.mix(self.keys, self.left, d_out)
         return x.gradients(d_left.q, self.keys * d_keys, dv, *d_left.filter)
-
-
-class _CausalScan:
-    """The causal form, a block at a time, with a summary of the keys before the block.
-
-    In a packed row that summary covers the last document alone. A token's `start` is where its
-    document begins, counted from the first token of its block, so those below zero read the past.
-    """
-
-    def __init__(self, backend: Backend, problem: Factorised, x: _Operands) -> None:
-        self.xp, self.x, length = x.xp, x, problem.q.shape[2]
-        longest = _ACCELERATOR_BLOCK if backend.on_accelerator(problem.q) else _CPU_BLOCK
-        self.kind: type[CausalBlock | DenseCausalBlock] = CausalBlock
-        if backend.compiles_loops:
-            self.kind, longest = DenseCausalBlock, _COMPILED_BLOCK
-        self.blocks = blocks = TokenBlocks(backend, length, longest)
-        starts = None
-        if problem.segments is not None:
-            first = problem.segments.first
-            positions = self.xp.arange(length, dtype=first.dtype, device=backend.device(first))
-            starts = (first - (positions & -blocks.size))[:, None, None, :, None]
-        self.keys = blocks.cut(x.logits, -math.inf), blocks.cut(x.v), blocks.cut(starts, longest)
-        self.queries = blocks.cut(x.q), blocks.cut(x.s)
-
-    def _continued(self, starts: Array | None, x: Array, otherwise: Array) -> Array:
-        """x for the tokens whose document began before the block."""
-        return x if starts is None else self.xp.where(starts < 0, x, otherwise)
-
-    def _handed_on(
-        self, past: Summary, logits: Array, v: Array, starts: Array | None
-    ) -> tuple[Summary, Array, Array]:
-        """As much of the past and of the block's keys as is in the block's last document."""
-        if starts is None:
-            return past, logits, v
-        xp, last = self.xp, starts[..., -1:, :]
-        kept = [self._continued(last, *pair) for pair in zip(past, self.x.past, strict=True)]
-        inside = starts == last
-        return Summary(*kept), xp.where(inside, logits, -math.inf), xp.where(inside, v, 0.0)
-
-    def _open(
-        self, past: Summary, logits: Array, v: Array, starts: Array | None, *queries: Array
-    ) -> tuple[CausalBlock | DenseCausalBlock, Array, factors.Left]:
-        """A block, the factor by which each of its rows scales the past, and its left factor."""
-        x = self.x
-        block = self.kind(x.xp, logits, v, self._continued(starts, past.peak, x.past.peak), starts)
-        reach = x.xp.exp(self._continued(starts, past.peak - block.peak, -math.inf))
-        total = block.totals() + self._continued(starts, reach * past.total, 0.0)
-        return block, reach, x.left(queries[0], queries[1], block.peak, total)
-
-    def forward(self) -> tuple[Array, Summary]:
-        def step(
-            past: Summary, logits: Array, v: Array, starts: Array, *queries: Array
-        ) -> tuple[Summary, list[Array]]:
-            block, reach, (left, _) = self._open(past, logits, v, starts, *queries)
-            out = block.mix(left) + self._continued(starts, (left * reach) @ past.values, 0.0)
-            return _absorb(self.xp, *self._handed_on(past, logits, v, starts)), [out]
-
-        summary, (outs,) = self.blocks.scan(step, self.x.past, [*self.keys, *self.queries])
-        return self.blocks.join(outs), summary
-
-    def backward(self, cotangent: Array) -> FactorisedGradients:
-        xp, blocks = self.xp, self.blocks
-
-        def summarise(past: Summary, *keys: Array) -> tuple[Summary, Summary]:
-            return _absorb(xp, *self._handed_on(past, *keys)), past
-
-        last, pasts = blocks.scan(summarise, self.x.past, self.keys)
-        d_last = Summary(last.peak, xp.zeros_like(last.total), xp.zeros_like(last.values))
-        inputs = [*self.keys, blocks.cut(cotangent), *self.queries, *pasts]
-        _, found = blocks.scan(self._backward_step, d_last, inputs, reverse=True)
-        d_theta = [blocks.sum(parts) for parts in found[4:]]
-        return self.x.gradients(*(blocks.join(parts) for parts in found[:4]), *d_theta)
-
-    def _backward_step(
-        self, d_later: Summary, logits: Array, v: Array, starts: Array, d_out: Array, *rest: Array
-    ) -> tuple[Summary, list[Array]]:
-        """From the gradient of the summary that the block hands on to that of the one it took."""
-        xp, queries, past = self.xp, rest[:2], Summary(*rest[2:])
-        block, reach, (left, pull_back) = self._open(past, logits, v, starts, *queries)
-        from_past = self._continued(starts, reach * (d_out @ past.values.mT), 0.0)
-        d_left = pull_back(block.left_gradient(d_out) + from_past)
-        inside = block.key_gradients(left, d_left.total, d_out)
-        d_logits, dv = (xp.sum(part, axis=2, keepdims=True) for part in inside)
-        readers = (left * reach, d_left.total * reach, d_out)
-        d_past = _read_backward(xp, past, *(self._continued(starts, x, 0.0) for x in readers))
-
-        kept, logits, v = self._handed_on(past, logits, v, starts)
-        d_logits_later, dv_later = _absorb_backward(xp, logits, v, d_later)
-        last = None if starts is None else starts[..., -1:, :]
-        rescale = xp.exp(kept.peak - d_later.peak)
-        d_total = d_past.total + self._continued(last, d_later.total * rescale, 0.0)
-        d_values = d_past.values + self._continued(last, d_later.values * rescale.mT, 0.0)
-        gradients = [d_left.q, d_logits + d_logits_later, dv + dv_later, *d_left.filter]
-        return Summary(past.peak, d_total, d_values), gradients

@@ -8,9 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from arrayattn._engines.arrays import feature_softmax, nonzero, sigmoid
+from arrayattn_backends.formulas.recurrence import Basis
 from arrayattn_backends.problems import Array
-
-Recurrence = tuple[tuple[float, float, float], ...]
 
 
 class LeftGradients(NamedTuple):
@@ -29,7 +28,7 @@ def _linear(a: float, b: float, x: Array) -> Array:
     return scaled + b if b else scaled
 
 
-def polynomials(xp: Any, x: Array, recurrence: Recurrence) -> Iterator[Array]:
+def polynomials(xp: Any, x: Array, recurrence: Basis) -> Iterator[Array]:
     """T_0(x), T_1(x), ..."""
     previous, current = 0.0, xp.ones_like(x)
     yield current
@@ -39,8 +38,10 @@ def polynomials(xp: Any, x: Array, recurrence: Recurrence) -> Iterator[Array]:
         yield current
 
 
-def filter_response(xp: Any, x: Array, theta: Array, recurrence: Recurrence) -> Array:
+def filter_response(xp: Any, x: Array, theta: Array, recurrence: Basis) -> Array:
     """Σ_n theta_n·T_n(x), with theta's last axis running over n and the others against x."""
+    if hasattr(xp, "series"):  # a tracer keeps it as one operation
+        return xp.series(theta, x)
     if not recurrence:
         return theta[..., 0] * xp.ones_like(x)
     # Clenshaw's rule, which is the recurrence run backwards.
@@ -52,8 +53,25 @@ def filter_response(xp: Any, x: Array, theta: Array, recurrence: Recurrence) -> 
     return current
 
 
+def filter_slope(x: Array, theta: Array, recurrence: Basis, terms: list[Array]) -> Array:
+    """The derivative of `filter_response` in x, given its `polynomials`. It may be the number 0."""
+    previous = slope = found = 0.0
+    for n, (a, b, c) in enumerate(recurrence):
+        if n == 0:
+            slope = a
+        else:
+            previous, slope = slope, a * terms[n] + _linear(a, b, x) * slope - c * previous
+        found = found + theta[..., n + 1] * slope
+    return found
+
+
+def filter_moments(xp: Any, d_response: Array, terms: list[Array]) -> Array:
+    """The gradient of theta, summed over tokens and features."""
+    return xp.stack([xp.sum(d_response * term, axis=(-2, -1)) for term in terms], axis=-1)
+
+
 def graph_filter_left(
-    xp: Any, u: Array, s: Array, theta: Array, recurrence: Recurrence, total: Array
+    xp: Any, u: Array, s: Array, theta: Array, recurrence: Basis, total: Array
 ) -> Left:
     """U ⊙ F, over the total that makes R a softmax over tokens."""
     x, mixture, share = sigmoid(xp, s), feature_softmax(xp, u), 1 / nonzero(xp, total)
@@ -64,39 +82,33 @@ def graph_filter_left(
         du = d_log_left - mixture * xp.sum(d_log_left, axis=-1, keepdims=True)
         d_response = d_left * mixture * share
         terms = list(polynomials(xp, x, recurrence))
-        d_theta = xp.stack([xp.sum(d_response * term, axis=(-2, -1)) for term in terms], axis=-1)
-        previous = slope = response_slope = 0.0
-        for n, (a, b, c) in enumerate(recurrence):
-            if n == 0:
-                slope = a
-            else:
-                previous, slope = slope, a * terms[n] + _linear(a, b, x) * slope - c * previous
-            response_slope = response_slope + theta[..., n + 1] * slope
-        ds = d_response * response_slope * (x - x * x)
+        d_theta = filter_moments(xp, d_response, terms)
+        ds = d_response * filter_slope(x, theta, recurrence, terms) * (x - x * x)
         return LeftGradients(d_log_left * -share, du, (ds, d_theta))
 
     return Left(left, pull_back)
 
 
-def _positive_part(xp: Any, x: Array) -> Array:
-    return xp.maximum(x, xp.zeros_like(x[..., :1, :]))
+def _zero_row(xp: Any, x: Array) -> Array:
+    # NumPy compares with a row faster than with a number, and a tracer has its own zero.
+    return xp.zero_row(x) if hasattr(xp, "zero_row") else xp.zeros_like(x[..., :1, :])
 
 
 def log_feature(xp: Any, x: Array) -> Array:
     """log(elu(x) + 1). In logs, very negative inputs keep their ratios."""
-    positive = _positive_part(xp, x)
-    return (x - positive) + xp.log(1 + positive)
+    zero = _zero_row(xp, x)
+    return xp.minimum(x, zero) + xp.log(1 + xp.maximum(x, zero))
 
 
 def log_feature_slope(xp: Any, x: Array) -> Array:
-    return 1 / (1 + _positive_part(xp, x))
+    return 1 / (1 + xp.maximum(x, _zero_row(xp, x)))
 
 
 def linear_left(xp: Any, q: Array, peak: Array, total: Array) -> Left:
     """The query's features, over their product with the sum of the keys' features."""
-    positive = _positive_part(xp, q)
-    exponent = (q - positive) + xp.where(total == 0, 0.0, peak)
-    growth = 1 + positive
+    zero = _zero_row(xp, q)
+    exponent = xp.minimum(q, zero) + xp.where(total == 0, 0.0, peak)
+    growth = 1 + xp.maximum(q, zero)
     features = growth * xp.exp(exponent - xp.max(exponent, axis=-1, keepdims=True))
     left = features / nonzero(xp, xp.sum(features * total, axis=-1, keepdims=True))
 

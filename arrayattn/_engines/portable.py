@@ -1,7 +1,7 @@
 """The engines' implementations in Python, each with a kernel's interface."""
 
-from arrayattn._engines import factorised, pairwise, strips
-from arrayattn._engines.arrays import lowest, working_dtype
+from arrayattn._engines import factorised, pairwise, recurrent, strips
+from arrayattn._engines.arrays import lowest, repeat_heads, working_dtype
 from arrayattn_backends.problems import (
     Array,
     Attended,
@@ -10,6 +10,8 @@ from arrayattn_backends.problems import (
     FactorisedGradients,
     Gradients,
     Pairwise,
+    Recurrent,
+    StateCotangents,
     Summary,
 )
 from arrayattn_backends.protocols import Backend
@@ -18,14 +20,14 @@ from arrayattn_backends.protocols import Backend
 class Portable:
     """The array-API code, which takes every problem. If `traced`, autodiff is following it."""
 
-    name = "portable"
+    name, engines = "portable", (Pairwise, Recurrent, Factorised)
     compiled_on_use, has_backward, turns_as_it_reads, pursuit = False, True, False, None
 
     def __init__(self, backend: Backend, traced: bool = False) -> None:
         self.backend, self.traced = backend, traced
         self._pairwise = strips if backend.compiles_loops else pairwise
 
-    def refusal(self, problem: Pairwise | Factorised) -> str | None:
+    def refusal(self, problem: Pairwise | Recurrent | Factorised) -> str | None:
         return None
 
     def pairwise_forward(self, problem: Pairwise) -> Attended:
@@ -39,6 +41,12 @@ class Portable:
             self.backend, problem, attended, cotangents, self.traced
         )
         return found
+
+    def recurrent_forward(self, problem: Recurrent) -> tuple[Array, recurrent.State]:
+        return recurrent.forward(self.backend, problem, self.traced)
+
+    def recurrent_backward(self, problem: Recurrent, cotangents: StateCotangents) -> Gradients:
+        return recurrent.backward(self.backend, problem, cotangents, self.traced)
 
     def factorised_forward(self, problem: Factorised) -> tuple[Array, Summary]:
         return factorised.forward(self.backend, problem)
@@ -65,6 +73,15 @@ class Blank(Portable):
         self, problem: Pairwise, attended: Attended, cotangents: Cotangents
     ) -> Gradients:
         return {}
+
+    def recurrent_forward(self, problem: Recurrent) -> tuple[Array, recurrent.State]:
+        (batch, _, length, width), heads = problem.v.shape, problem.state_heads
+        state = problem.initial or recurrent.empty_state(self.backend, problem, heads)
+        last = tuple(repeat_heads(self.backend.xp, x, heads) + 0.0 for x in state)
+        return self._zeros(problem.q, batch, problem.heads, length, width), last
+
+    def recurrent_backward(self, problem: Recurrent, cotangents: StateCotangents) -> Gradients:
+        return {} if cotangents.state is None else {"initial_state": cotangents.state + 0.0}
 
     def factorised_forward(self, problem: Factorised) -> tuple[Array, Summary]:
         q, (batch, heads, _, width), value_width = problem.q, problem.k.shape, problem.v.shape[3]

@@ -33,6 +33,8 @@ class TokenBlocks:
         self.size = min(longest, power_of_two(length))
         self.spans = spans(length, self.size)
         self.compiled = backend.compiles_loops
+        rest = length % self.size
+        self.is_padded = rest != 0 and (self.compiled or rest != power_of_two(rest))
 
     def cut(self, x: Array | None, fill: float = 0) -> Blocks:
         if x is None:

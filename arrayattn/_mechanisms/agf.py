@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from arrayattn._calls.arguments import Arguments, Checked
 from arrayattn._calls.options import choice, flag, number
 from arrayattn._calls.public import mechanism
-from arrayattn._engines.factors import Recurrence
 from arrayattn._mechanisms.factorised import FactorisedOperation
+from arrayattn_backends.formulas import recurrence as formulas
 from arrayattn_backends.problems import Array, GraphFilter
 from arrayattn_backends.protocols import Arrays
 
@@ -71,7 +71,7 @@ def jacobi_pair(basis: Basis, order: int) -> tuple[float | None, float | None]:
     return alpha, beta
 
 
-def recurrence(alpha: float | None, beta: float | None, order: int) -> Recurrence:
+def recurrence(alpha: float | None, beta: float | None, order: int) -> formulas.Basis:
     """(a, b, c) in T_n = (a·x + b)·T_(n−1) − c·T_(n−2), for n = 1..order."""
     if alpha is None or beta is None:
         return ((1.0, 0.0, 0.0),) * order

@@ -1,14 +1,15 @@
 """From a problem to the code that solves it: a kernel, or a portable engine."""
 
 from functools import lru_cache
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
+from arrayattn._engines.causal_factors import CausalFactors
 from arrayattn._engines.portable import Blank, Portable
 from arrayattn._routing.first_use import CompiledOnUse, Wanted, distrust
-from arrayattn_backends.problems import Factorised, Pairwise, Rotation, SoftmaxFactor
+from arrayattn_backends.problems import Factorised, Pairwise, Recurrent, Rotation, SoftmaxFactor
 from arrayattn_backends.protocols import Backend, Kernel, TokenwiseKernel
 
-Problem = Pairwise | Factorised
+Problem = Pairwise | Recurrent | Factorised
 Tokenwise = Rotation | SoftmaxFactor
 
 
@@ -25,8 +26,8 @@ class Route(NamedTuple):
 
 def choose(
     backend: Backend, impl: str, problem: Problem, wanted: Wanted = None
-) -> tuple[Kernel, str | None]:
-    """What solves the problem, and the reason if that is not a kernel.
+) -> tuple[Any, str | None]:
+    """What solves the problem, with its engine's protocol, and the reason if that is no kernel.
 
     Beside the public values, `impl` may be "traced", for portable code that autodiff can follow, or
     "blank", for results of the right shape alone. `wanted` is given for a pairwise backward.
@@ -38,13 +39,19 @@ def choose(
         solver = Portable if has_statistics else Blank
         return solver(backend), "an axis is empty, so there is nothing to compute"
     if impl in ("portable", "traced"):
-        return Portable(backend, impl == "traced"), 'impl="portable" was asked for'
+        return _for(Portable(backend, impl == "traced"), problem), 'impl="portable" was asked for'
     found = _kernel_or_reason(backend, problem, wanted)
     if not isinstance(found, str):
         return found, None
     if impl == "fused":
         raise NoKernelError(f'impl="fused" cannot take this call: {found}')
-    return Portable(backend), found
+    return _for(Portable(backend), problem), found
+
+
+def _for(kernel: Any, problem: Problem) -> Kernel:
+    """Causal AGF and linear attention are state rules, wherever there is an engine for those."""
+    is_rule = isinstance(problem, Factorised) and problem.causal and Recurrent in kernel.engines
+    return CausalFactors(kernel) if is_rule else cast(Kernel, kernel)
 
 
 def tokenwise_impl(backend: Backend, impl: str) -> str:
@@ -91,10 +98,16 @@ def _kernel_or_reason(backend: Backend, problem: Problem, wanted: Wanted) -> Ker
     if isinstance(kernels, str):
         return kernels
     reasons = []
-    for kernel in kernels:
+    for own in kernels:
+        kernel = _for(own, problem)
+        if type(problem) not in kernel.engines:
+            reasons.append(
+                f"the {kernel.name} kernel has no {type(problem).__name__.lower()} engine"
+            )
+            continue
         reason = kernel.refusal(problem)
         if reason is None and kernel.compiled_on_use:
-            reason = distrust(cast(CompiledOnUse, kernel), backend, problem, wanted)
+            reason = distrust(cast(CompiledOnUse, kernel), backend, cast(Any, problem), wanted)
         if reason is None:
             return kernel
         reasons.append(reason)

@@ -7,11 +7,12 @@ has seen. The reference runs in NumPy's float64, so no setting of the device can
 import threading
 import warnings
 from collections.abc import Callable, Hashable
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from arrayattn._engines.arrays import sum_heads, sum_to
+from arrayattn._engines.causal_factors import CausalFactors
 from arrayattn._engines.portable import Portable
 from arrayattn._routing.dispatch import NUMPY
 from arrayattn._routing.samples import Problem, Sample, samples
@@ -71,7 +72,7 @@ def failure(kernel: CompiledOnUse, backend: Backend, model: Problem, wanted: Wan
         except kernel.error as error:
             return str(error)
         with np.errstate(all="ignore"):
-            expected = _solve(Portable(NUMPY), NUMPY, on_host, wanted)
+            expected = _solve(_reference(on_host.problem), NUMPY, on_host, wanted)
             blurred = None
             for name, distance in _distances(found, expected).items():
                 allowed = _TOLERANCE[epsilon]
@@ -85,6 +86,11 @@ def failure(kernel: CompiledOnUse, backend: Backend, model: Problem, wanted: Wan
                         f"and {allowed:.2g} is allowed"
                     )
     return None
+
+
+def _reference(problem: Problem) -> Kernel:
+    is_rule = isinstance(problem, Factorised) and problem.causal
+    return CausalFactors(Portable(NUMPY)) if is_rule else Portable(NUMPY)
 
 
 def _distances(found: dict[str, Array], expected: dict[str, Array]) -> dict[str, float]:
@@ -118,11 +124,11 @@ def _blurred(sample: Sample, wanted: Wanted, epsilon: float, seed: int) -> dict[
             problem._replace(q=q, k=k, v=v, operands=operands, sinks=sinks),
             cotangents._replace(out=narrow(cotangents.out), lse=narrow(cotangents.lse)),
         )
-    return _solve(Portable(NUMPY), NUMPY, sample, wanted, blur)
+    return _solve(_reference(problem), NUMPY, sample, wanted, blur)
 
 
 def _solve(
-    kernel: Kernel,
+    kernel: Any,
     backend: Backend,
     sample: Sample,
     wanted: Wanted,

@@ -49,7 +49,7 @@ class Tape:
             self.values[repr(step)] = self.new_value(step, node)
         return self.values[repr(step)]
 
-    def input(self, source: str, name: str, kind: str, scope: str = "pair") -> "Traced":
+    def input(self, source: str, name: str | int, kind: str, scope: str = "pair") -> "Traced":
         return self.step((source, name), leaf(f"{source} {name}", kind, scope))
 
     def traced(self, x: Any) -> "Traced":
@@ -79,13 +79,15 @@ class Tape:
         )
 
     @contextlib.contextmanager
-    def recording(self, name: str) -> Iterator[None]:
+    def recording(self, name: str, function: Callable[..., Any]) -> Iterator[None]:
         """Gives whatever goes wrong the rule's name, and the user's line."""
         try:
             yield
         except (TypeError, AttributeError, IndexError, ValueError, RuntimeError) as error:
             advice = "" if isinstance(error, RuleError) else f". {self.on_mistakes}"
-            raise RuleError(f"{name} cannot be a rule: {error}{advice}{_place(error)}") from error
+            has_place = '\n  File "' in str(error)
+            place = "" if has_place else _place(error) or definition_of(function)
+            raise RuleError(f"{name} cannot be a rule: {error}{advice}{place}") from error
 
 
 def _operator(op: str, *, swapped: bool = False) -> Callable[["Traced", Any], "Traced"]:
@@ -214,6 +216,11 @@ class Namespace:
 
 def line_of(frame: traceback.FrameSummary) -> str:
     return f'\n  File "{frame.filename}", line {frame.lineno}\n    {frame.line}'
+
+
+def definition_of(function: Callable[..., Any]) -> str:
+    code = getattr(function, "__code__", None)
+    return f'\n  File "{code.co_filename}", line {code.co_firstlineno}' if code else ""
 
 
 def is_users(frame: traceback.FrameSummary) -> bool:

@@ -63,7 +63,7 @@ def trace(
     """Record `function(xp, pair, **operands)`."""
     tape = _PairTape()
     operands = {operand: tape.input("operand", operand, "bool") for operand in kinds}
-    with tape.recording(name):
+    with tape.recording(name, function):
         returned = function(Namespace(tape), Pair(tape), **operands)
         parts = list(returned) if isinstance(returned, tuple) else [returned]
         if returned is None or len(parts) not in ((1, 2) if softmax else (1,)):

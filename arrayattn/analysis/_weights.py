@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from arrayattn._calls.call import Call
@@ -9,8 +10,10 @@ from arrayattn._calls.public import prepare
 from arrayattn._engines.arrays import cast, softmax
 from arrayattn._engines.scoring import Scoring
 from arrayattn._mechanisms.pairwise import PairwiseOperation
+from arrayattn._mechanisms.recurrent import StateOperation
 from arrayattn._mechanisms.rpc import Rpc
 from arrayattn_backends.formulas.plan import SHARE, plan
+from arrayattn_backends.formulas.recurrence import weighs_values
 from arrayattn_backends.problems import Array, Pairwise
 from arrayattn_backends.protocols import Arrays
 from arrayattn_backends.tiles import join
@@ -27,7 +30,8 @@ def attention_weights(
 
     For AGF and Scaled Attention this is the effective matrix, which may hold negative numbers. For
     RPC it is the last iteration's. For RFA it is the softmax times the decay, so rows sum to less
-    than one; the values' rotation is not in it. Sinks take a share too, and dropout is in it.
+    than one; the values' rotation is not in it. Sinks take a share too, and dropout is in it. A
+    state rule has weights if its output is linear in v.
 
     Args:
         rows: the queries to take, as indices or a slice. All of them by default. Memory follows
@@ -37,11 +41,14 @@ def attention_weights(
     xp = arguments.xp
     if "v" not in arguments.shapes:
         raise TypeError(f"{function.__name__} is not an attention, so it has no weights")
+    if isinstance(call.operation, StateOperation):
+        _require_weighted_sum(function.__name__, call.operation, arguments.arrays)
+        call = call._replace(operation=replace(call.operation, return_state=False))
     q, chosen = (
         arguments.arrays[arguments.lead_name],
         chosen_rows(rows, arguments.length(arguments.lead_name)),
     )
-    shape = (*q.shape[:2], len(chosen), arguments.length("k"))
+    shape = (q.shape[0], arguments.heads, len(chosen), arguments.length("k"))
     if 0 in shape:
         return arguments.unflatten(
             xp.zeros(shape, dtype=q.dtype, device=arguments.backend.device(q))
@@ -52,6 +59,14 @@ def attention_weights(
     with call.backend.scope(q):
         blocks = [cast(xp, block, q.dtype) for block in _blocks(call, arguments.arrays, chosen)]
     return arguments.unflatten(join(xp, blocks, 2))
+
+
+def _require_weighted_sum(name: str, operation: StateOperation, arrays: Arrays) -> None:
+    if "initial_state" in arrays or not weighs_values(operation.formula()):
+        raise ValueError(
+            f"this output of {name} is not a weighted sum of v's rows, so it has no weights: it "
+            "must be linear in v, treat all of v's features alike, and have no initial_state"
+        )
 
 
 def chosen_rows(rows: Rows, queries: int) -> list[int]:
@@ -120,7 +135,8 @@ def _blocks(call: Call, arrays: Arrays, chosen: list[int]) -> list[Array]:
 def _probe(call: Call, arrays: Arrays, rows: list[int]) -> Array:
     """Rows of an operation that is linear in v: the pullback of a one-hot column for each."""
     xp, q = call.backend.xp, next(iter(arrays.values()))
-    (batch, heads, queries, _), device = q.shape, call.backend.device(q)
+    (batch, _, queries, _), device = q.shape, call.backend.device(q)
+    heads = max(x.shape[1] for x in (q, arrays["k"], arrays["v"]))
     shape = (batch, heads, arrays["v"].shape[2], len(rows))
     arrays = {**arrays, "v": xp.zeros(shape, dtype=q.dtype, device=device)}
     one_hot = xp.arange(queries, device=device)[:, None] == xp.asarray(rows, device=device)

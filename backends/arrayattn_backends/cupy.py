@@ -9,7 +9,7 @@ import array_api_compat.cupy
 import cupy
 
 from arrayattn_backends.problems import Array
-from arrayattn_backends.protocols import Backend, Kernel
+from arrayattn_backends.protocols import Backend, PairwiseKernel
 from arrayattn_backends.standard import StandardBackend
 
 _KINDS = {"f": "float", "i": "integer", "u": "integer", "b": "bool"}
@@ -41,7 +41,7 @@ class CupyBackend(StandardBackend):
         device: AbstractContextManager[Any] = cupy.cuda.Device(like.device.id)
         return device
 
-    def kernels(self, like: Array) -> Sequence[Kernel] | str:
+    def kernels(self, like: Array) -> Sequence[PairwiseKernel] | str:
         from arrayattn_backends.cuda import cupy_kernel
 
         kernel = cupy_kernel()

@@ -8,7 +8,7 @@ import numpy as np
 
 from arrayattn_backends.cpu import CpuKernel
 from arrayattn_backends.problems import Array
-from arrayattn_backends.protocols import Backend, Kernel
+from arrayattn_backends.protocols import Backend, PairwiseKernel
 from arrayattn_backends.standard import StandardBackend
 
 _KINDS = {"f": "float", "i": "integer", "u": "integer", "b": "bool"}
@@ -35,7 +35,7 @@ class NumpyBackend(StandardBackend):
         # Weights underflow by design, and NaN shows in the result, as it does in every backend.
         return np.errstate(all="ignore")
 
-    def kernels(self, like: Array) -> Sequence[Kernel] | str:
+    def kernels(self, like: Array) -> Sequence[PairwiseKernel] | str:
         return (_CPU_KERNEL,)
 
     def describe(self) -> str:

@@ -12,6 +12,7 @@ is that dtype, or float32 for 16-bit data.
 from typing import Any, NamedTuple
 
 from arrayattn_backends.formulas.graph import Formula
+from arrayattn_backends.formulas.recurrence import Recurrence
 
 Array = Any
 
@@ -115,6 +116,45 @@ class Cotangents(NamedTuple):
 #   "query_times", "key_times"   (B, H or 1, N), for "times": what came through TIME_LAG alone
 # What is wanted and missing is zero. What is not wanted is ignored.
 Gradients = dict[str, Array]
+
+
+class Recurrent(NamedTuple):
+    """A state rule on N tokens. Here H is the most heads of any array, and each one's divides it.
+
+    The formula's operands after q, k and v come in its order. Each is boolean or has the working
+    dtype, except that a vector may have the data's.
+
+        "head"                (heads, entries)
+        "token"               (B or 1, heads, N)
+        "like_k", "like_v"    (B or 1, heads, N, D or Dv)
+
+    A state is a (B, heads, D, Dv) array in the working dtype, followed by a peak and a total of
+    shape (B, heads, D) if the formula `carries` them. The forward gives the (B, H, N, Dv) output in
+    the working dtype, and the last state with `state_heads`.
+    """
+
+    q: Array  # (B, heads, N, D)
+    k: Array
+    v: Array  # (B, heads, N, Dv)
+    formula: Recurrence
+    operands: tuple[Array, ...]
+    heads: int  # H
+    state_heads: int  # consecutive heads that share one have the same state
+    initial: tuple[Array, ...] | None = None  # of the first document
+    wants_last: bool = False  # otherwise the last state may be left out
+    key_mask: Array | None = None  # (B, N): a masked token is passed over, and gives zeros
+    segments: Segments | None = None
+
+
+class StateCotangents(NamedTuple):
+    """What a recurrent backward starts from. `wanted` holds operands' names and "initial_state".
+
+    Its results go by those names, each with B and H as its first axes. A missing one is zero.
+    """
+
+    out: Array
+    state: Array | None  # of the last state's matrix
+    wanted: frozenset[str]
 
 
 class GraphFilter(NamedTuple):

@@ -13,8 +13,10 @@ from arrayattn_backends.problems import (
     Gradients,
     Pairwise,
     Pursuit,
+    Recurrent,
     Rotation,
     SoftmaxFactor,
+    StateCotangents,
     Summary,
 )
 
@@ -22,15 +24,27 @@ Arrays = Mapping[str, Array]
 
 
 class Kernel(Hashable, Protocol):
-    """Compiled code for the two engines. It takes and returns its backend's own arrays."""
+    """Compiled code for some of the engines. It takes and returns its backend's own arrays."""
 
     @property
     def name(self) -> str: ...
 
     @property
+    def engines(self) -> tuple[type, ...]:
+        """The problems that it has code for. It follows each one's protocol below."""
+
+    @property
     def compiled_on_use(self) -> bool:
         """Whether it is a `CompiledOnUse`, whose variants are checked before they are trusted."""
 
+    def refusal(self, problem: Any) -> str | None:
+        """Why it cannot take a problem of its engines, forward and backward, or None.
+
+        It reads no values.
+        """
+
+
+class PairwiseKernel(Kernel, Protocol):
     @property
     def has_backward(self) -> bool:
         """If not, it refuses `needs_statistics`, and what takes that runs both passes again."""
@@ -42,14 +56,26 @@ class Kernel(Hashable, Protocol):
     @property
     def pursuit(self) -> "PursuitKernel | None": ...
 
-    def refusal(self, problem: Pairwise | Factorised) -> str | None:
-        """Why it cannot take the problem, forward and backward, or None. Reads no values."""
-
     def pairwise_forward(self, problem: Pairwise) -> Attended: ...
+
+
+class PairwiseBackward(PairwiseKernel, Protocol):
+    """One that `has_backward`."""
 
     def pairwise_backward(
         self, problem: Pairwise, attended: Attended, cotangents: Cotangents
     ) -> Gradients: ...
+
+
+class RecurrentKernel(Kernel, Protocol):
+    def recurrent_forward(self, problem: Recurrent) -> tuple[Array, tuple[Array, ...]]:
+        """The output, and the last state."""
+
+    def recurrent_backward(self, problem: Recurrent, cotangents: StateCotangents) -> Gradients: ...
+
+
+class FactorisedKernel(Kernel, Protocol):
+    """A causal problem comes only to one that lacks the recurrent engine."""
 
     def factorised_forward(self, problem: Factorised) -> tuple[Array, Summary]:
         """The output, and the summary of all keys, `past` included."""
@@ -212,7 +238,7 @@ class Backend(Hashable, Protocol):
     def tracks_gradients(self, arrays: Collection[Array]) -> bool:
         """Whether autodiff, or a transform such as `jax.jit`, is known to follow any of these."""
 
-    def kernels(self, like: Array) -> Sequence[Kernel] | str:
+    def kernels(self, like: Array) -> Sequence[PairwiseKernel] | str:
         """The kernels for the device of `like`, the best first, or why there is none."""
 
     def run(self, task: Task, arrays: Arrays) -> Sequence[Array]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from arrayattn_backends.problems import Array
-from arrayattn_backends.protocols import Arrays, Backend, Kernel, Task
+from arrayattn_backends.protocols import Arrays, Backend, PairwiseKernel, Task
 
 _KINDS = {"real floating": "float", "integral": "integer", "bool": "bool"}
 
@@ -88,7 +88,7 @@ class StandardBackend:
     def tracks_gradients(self, arrays: Collection[Array]) -> bool:
         return False
 
-    def kernels(self, like: Array) -> Sequence[Kernel] | str:
+    def kernels(self, like: Array) -> Sequence[PairwiseKernel] | str:
         return f"there is no kernel for {self.name} arrays"
 
     def run(self, task: Task, arrays: Arrays) -> Sequence[Array]:

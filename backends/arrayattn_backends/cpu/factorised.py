@@ -12,9 +12,6 @@ class FactorisedBinding(Binding):
         arguments, dtype = self._factorised_arguments(problem)
         batch, key_heads, _, width = arguments["k"].shape
         features, value_width = (batch, key_heads, width), arguments["v"].shape[3]
-        if problem.past is not None:
-            past = [self._view(x, dtype) for x in problem.past]
-            arguments["past_peak"], arguments["past_total"], arguments["past_values"] = past
         out = arguments["out"] = np.empty((*arguments["q"].shape[:3], value_width), dtype)
         peak = arguments["peak"] = np.empty(features, dtype)
         total = arguments["total"] = np.empty(features, dtype)
@@ -40,7 +37,6 @@ class FactorisedBinding(Binding):
     def _factorised_arguments(self, problem: Factorised) -> tuple[Arguments, Dtype]:
         arguments, dtype = self._start(problem.q, problem.k, problem.v, problem.key_mask)
         batch, heads, _, _ = arguments["q"].shape
-        arguments["causal"] = problem.causal
         arguments["most_runs"] = -(-4 * arguments["threads"] // (batch * heads))
         if problem.segments is not None:
             arguments["stops"] = self._view(problem.segments.stop, np.dtype(np.int32))

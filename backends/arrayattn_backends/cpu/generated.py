@@ -13,3 +13,34 @@ COMPILED = {
     "93c095a0d6a35860",  # timed_student
     "938267d9d3151a09",  # timed_gaussian
 }
+
+COMPILED_RUNS = {
+    "852cd6f49e185ff",
+    "9a3395175b449ed",
+    "05ea7584a2ae3ca",
+    "fd9a73909c67543",
+    "fc91818ef8c03d0",
+    "1518e6aaca723c2",
+    "0156a4c62a48eb9",
+    "2ce9ab54f492fd7",
+    "284aadd3266e291",
+    "78e78177694c96f",
+    "abd93b5d91b9aec",
+    "32b3a759adf194d",
+    "1eabb7da936175b",
+    "af1ca3e753446f6",
+    "bc9f55ce9a9b5d4",
+    "0523734f3a49f4f",
+    "10c33f404191a00",
+    "6a5875914d4743a",
+    "c3d5cc7b45d2f59",
+    "6f1f1be17fd0e54",
+    "37ad4ac279cd745",
+    "cc90ade507ca3d0",
+    "e888603b833286f",
+    "3d6bd4b093569ee",
+    "ae553cea18ad27a",
+    "ebf60adbaff8054",
+    "e0504ab23a15530",
+    "9b54959b56109e4",
+}

@@ -4,14 +4,17 @@ from arrayattn_backends.cpu import extension
 from arrayattn_backends.cpu.factorised import FactorisedBinding
 from arrayattn_backends.cpu.pairwise import PairwiseBinding
 from arrayattn_backends.cpu.pursuit import PursuitBinding
+from arrayattn_backends.cpu.recurrent import RecurrentBinding
 from arrayattn_backends.cpu.tokenwise import TokenwiseBinding
-from arrayattn_backends.problems import Factorised, Pairwise
+from arrayattn_backends.problems import Factorised, Pairwise, Recurrent
 
 
-class CpuKernel(PairwiseBinding, FactorisedBinding, PursuitBinding, TokenwiseBinding):
-    """Both engines, RPC's step, RoPE and AGF's penalty. `Binding` has the options."""
+class CpuKernel(
+    PairwiseBinding, RecurrentBinding, FactorisedBinding, PursuitBinding, TokenwiseBinding
+):
+    """The engines, RPC's step, RoPE and AGF's penalty. `Binding` has the options."""
 
-    name = "cpu"
+    name, engines = "cpu", (Pairwise, Recurrent, Factorised)
     compiled_on_use, has_backward = False, True
     turns_as_it_reads = extension.available()
 
@@ -19,7 +22,9 @@ class CpuKernel(PairwiseBinding, FactorisedBinding, PursuitBinding, TokenwiseBin
     def pursuit(self) -> "CpuKernel":
         return self
 
-    def refusal(self, problem: Pairwise | Factorised) -> str | None:
+    def refusal(self, problem: Pairwise | Recurrent | Factorised) -> str | None:
         if extension.MISSING or isinstance(problem, Factorised):
             return extension.MISSING
+        if isinstance(problem, Recurrent):
+            return self._recurrent_refusal(problem)
         return self._pairwise_refusal(problem)

@@ -77,7 +77,7 @@ def program(formula: Formula, wanted: frozenset[str] | None = None) -> Program:
     for leaf in leaves:
         words += [SCOPES.index(leaf.scope), _owner(leaf) if leaf in asked.gradients else _UNWANTED]
 
-    code = _Code(terms)
+    code = Code(terms)
     if is_compiled:
         code.sizes["temporaries", "float"] = len(used.kept)
     else:
@@ -98,19 +98,19 @@ def _store(node: Node) -> str:
     return "int" if node.type == "int" else "float"
 
 
-class _Code:
+class Code:
     """Instructions, with a place for each constant and temporary."""
 
     def __init__(self, terms: dict[str, list[Node]]) -> None:
-        self.terms = {x: at for scope in HOISTED_SCOPES for x, at in slots(terms[scope]).items()}
+        self.terms = {x: at for own in terms.values() for x, at in slots(own).items()}
         self.sizes = Counter((x.scope, _store(x)) for x in self.terms)
         self.places: dict[Node, Place] = {}
-        self.stages: dict[str, list[list[int]]] = {stage: [] for stage in STAGES}
+        self.stages: dict[str, list[list[int]]] = defaultdict(list)
+        self._free: dict[tuple[str, str], list[Place]] = defaultdict(list)
 
     def write(self, steps: list[Step]) -> None:
         last_use = {x: n for n, step in enumerate(steps) for x in step.reads}
-        run = runs(steps)
-        free: dict[tuple[str, str], list[Place]] = defaultdict(list)
+        run, free = runs(steps), self._free
         for number, step in enumerate(steps):
             sources = [self._place(x, step.scope) for x in step.args]
             for x, place in dict(zip(step.args, sources, strict=True)).items():
@@ -128,12 +128,18 @@ class _Code:
             self.stages[step.stage].append([OPS.index((step.op, store)), *places])
 
     def words(self) -> list[int]:
+        return self.size_words() + [word for stage in STAGES for word in self.run_words(stage)]
+
+    def run_words(self, stage: str) -> list[int]:
+        instructions = self.stages[stage]
+        return [len(instructions), *(word for x in instructions for word in x)]
+
+    def size_words(self) -> list[int]:
+        """The banks' sizes, and the constants."""
         words = [self.sizes[bank, store] for bank in SIZED_BANKS for store in ("float", "int")]
         constants = [x for x in self.places if x.op == "constant"]
         floats = np.array([x.value for x in constants if x.type != "int"], np.float64)
         words += [*floats.view(np.int64), *(x.value for x in constants if x.type == "int")]
-        for instructions in self.stages.values():
-            words += [len(instructions), *(word for x in instructions for word in x)]
         return words
 
     def _new(self, bank: str, node: Node) -> Place:
@@ -141,6 +147,8 @@ class _Code:
         return bank, self.sizes[bank, _store(node)] - 1
 
     def _place(self, node: Node, scope: str) -> Place:
+        if node.op == "place":  # a recurrence's leaf
+            return node.value[0], node.value[1]
         if node.op == "constant" and node not in self.places:
             self.places[node] = self._new("constants", node)
         if node.scope not in (scope, "constant"):

@@ -5,7 +5,7 @@ other arguments, and "load" and "store" move it. The rest read and write whole s
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
@@ -65,9 +65,14 @@ def _results(
 
 def scheduled(used: Plan, terms: dict[str, list[Node]], backward: bool) -> list[Step]:
     """Every operation once. The logit's temporaries last until the weight and the gradients."""
+    return in_steps(_results(used, terms, backward))
+
+
+def in_steps(results: Iterable[tuple[str, Node, Place]]) -> list[Step]:
+    """Those that put each stage's results in their places."""
     steps: list[Step] = []
     done: set[Node] = set()
-    for stage, result, place in _results(used, terms, backward):
+    for stage, result, place in results:
         for node in in_order([result], done):
             if node.args and node not in done:
                 steps.append(Step(stage, node.op, node, _arguments(node)))

@@ -42,7 +42,7 @@ class OnDevice(NamedTuple):
 
 
 class CudaKernel:
-    name = "cuda"
+    name, engines = "cuda", (Pairwise, Factorised)
     compiled_on_use = has_backward = True
     turns_as_it_reads = False
     pursuit = None

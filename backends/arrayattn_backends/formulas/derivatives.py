@@ -97,17 +97,21 @@ _SLOPES: dict[str, Callable[..., Sequence[Node | None]]] = {
 }
 
 
-# For an operation that is not elementwise, the gradient of its last argument from that of y.
-_ADJOINTS: dict[str, Callable[[Node, Node], Node]] = {
-    **{f"spread_{axis}": lambda y, dy: apply(f"sum_{y.scope}", dy) for axis in AXES},
-    **{f"sum_{axis}": lambda y, dy: dy for axis in AXES},
-    "running_total": lambda y, dy: apply("later_total", y.args[0], dy),
+# For an operation that is not elementwise, the gradient of each argument from that of y.
+_ADJOINTS: dict[str, Callable[..., Sequence[Node | None]]] = {
+    **{f"spread_{axis}": lambda y, dy, a: (apply(f"sum_{y.scope}", dy),) for axis in AXES},
+    **{f"sum_{axis}": lambda y, dy, a: (dy,) for axis in AXES},
+    "running_total": lambda y, dy, g, x: (None, apply("later_total", g, dy)),
+    "series": lambda y, dy, table, x: (
+        apply("series_moments", table, x, dy),
+        times(dy, apply("series_slope", table, x)),
+    ),
 }
 
 
 def _reaching(node: Node, condition: Node) -> Node:
     """When the arguments of such an operation count, given when its result does."""
-    if node.op in ("earlier_peak", "running_total", "later_total"):
+    if node.op in ("earlier_peak", "running_total", "later_total", "series"):
         return TRUE
     if node.op.startswith("spread") and condition.scope in AXES:
         features = apply(f"sum_{node.scope}", apply("where", condition, ONE, ZERO))
@@ -191,8 +195,11 @@ def gradients(seeds: Iterable[tuple[Node, Node]], leaves: Collection[Node]) -> d
         if node.op in ACROSS:
             if node.op in _ADJOINTS:
                 value, condition = _total(terms)
-                adjoint = _ADJOINTS[node.op](node, apply("where", condition, value, ZERO))
-                add(node.args[-1], adjoint, _reaching(node, condition), ONE)
+                dy = apply("where", condition, value, ZERO)
+                adjoints = _ADJOINTS[node.op](node, dy, *node.args)
+                for arg, adjoint in zip(node.args, adjoints, strict=True):
+                    if adjoint is not None:
+                        add(arg, adjoint, _reaching(node, condition), ONE)
             continue
         is_hoisted = node.scope in HOISTED_SCOPES
         # Adding the terms up costs work for each pair, and so does carrying them to many leaves.

@@ -6,7 +6,7 @@ mixes types. Its scope says what it depends on, and so how often it has to be co
 
 import hashlib
 import math
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Hashable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -40,6 +40,11 @@ ACROSS = {
     "earlier_peak": "like_k",  # the maximum of x before this token; no gradient either
     "running_total": "like_k",  # of (g, x): y = exp(g)·(the last y) + x; g gets no gradient
     "later_total": "like_k",  # of (g, dy): the gradient of that x
+    # Σ_n table_n·T_n(x) in the recurrence's basis. As one operation it costs no more graph, and no
+    # more compiled code, at a higher order.
+    "series": "like_k",  # of (table, x)
+    "series_slope": "like_k",
+    "series_moments": "token",  # of (table, x, dy): the table's gradient, summed over everything
 }
 
 # These differ from a plain operation in their derivatives alone, and no plan holds one.
@@ -73,7 +78,7 @@ def constant(value: bool | int | float) -> Node:
     return _shared(Node("constant", type(value).__name__, "constant", value=value))
 
 
-def leaf(op: str, type: str, scope: str, value: int | None = None) -> Node:
+def leaf(op: str, type: str, scope: str, value: Hashable = None) -> Node:
     return _shared(Node(op, type, scope, value=value))
 
 

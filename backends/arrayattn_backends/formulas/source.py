@@ -28,7 +28,7 @@ compiler may fuse with a sum, or `op::multiply_add`. Only gradients use `*` on f
 import math
 import textwrap
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 import numpy as np
 
@@ -61,6 +61,26 @@ def source(plan: Plan, name: str, *, float64: bool = False) -> str:
     return f"struct {name} {{\n{textwrap.indent(chr(10).join(lines), '    ')}\n}};\n"
 
 
+def run_source(inputs: Sequence[Node], outputs: Sequence[Node], name: str) -> str:
+    """The struct `name`, for a run of elementwise work in one of our own recurrences.
+
+    Its one function reads `at.get(n)` for each input, and calls `at.set(n, x)` with the numbers
+    that follow for the outputs.
+    """
+
+    def stored(node: Node, number: int) -> Callable[[str], str]:
+        value = "op::where({}, F(1), F(0))" if node.type == "bool" else "{}"
+        return lambda x: f"at.set({number}, {value.format(x)});"
+
+    known = {
+        x: f"op::not_equal(at.get({n}), F(0))" if x.type == "bool" else f"at.get({n})"
+        for n, x in enumerate(inputs)
+    }
+    results = [(x, stored(x, n)) for n, x in enumerate(outputs, len(inputs))]
+    lines = _Statements(tame=True, float64=True).function("void", "run", results, known)
+    return f"struct {name} {{\n{textwrap.indent(chr(10).join(lines), '    ')}\n}};\n"
+
+
 def _sizes(plan: Plan) -> list[str]:
     sizes = []
     for scope in HOISTED_SCOPES:
@@ -74,11 +94,73 @@ def _sizes(plan: Plan) -> list[str]:
     return ["enum {", *(f"    {row}," for row in rows), "};"]
 
 
-class _Writer:
+class _Statements:
+    """`exact` holds the nodes whose products no compiler may fuse with a sum."""
+
+    def __init__(self, tame: bool, float64: bool, exact: Container[Node] = ()) -> None:
+        self.tame, self.float64, self.exact = tame, float64, exact
+
+    def function(
+        self,
+        returns: str,
+        name: str,
+        results: Sequence[tuple[Node, Callable[[str], str]]],
+        known: dict[Node, str],
+    ) -> list[str]:
+        """Each result is a node, and what makes a statement of its expression."""
+        outputs = [node for node, _ in results]
+        nodes = in_order(outputs, known)
+        uses = Counter([*outputs, *(x for node in nodes if node not in known for x in node.args)])
+
+        body: list[str] = []
+        text: dict[Node, str] = {}
+        for node in nodes:
+            text[node] = known.get(node) or self._expression(node, [text[x] for x in node.args])
+            shared = uses[node] > 1 or len(text[node]) > _LONGEST_INLINED
+            if shared and node.op != "constant":
+                body.append(f"const auto x{len(body)} = {_bare(text[node])};")
+                text[node] = f"x{len(body) - 1}"
+        body += [statement(_bare(text[node])) for node, statement in results]
+        for alias, kind in (("I", "Int"), ("F", "Float")):
+            if any(f"{alias}(" in line for line in body):
+                body.insert(0, f"using {alias} = typename At::{kind};")
+        start = f"template <class At> RULE_FUNCTION {returns} {name}(RULE_CONTEXT"
+        return [f"{start} at) {{", *(f"    {x}" for x in body), "}"] if body else [f"{start}) {{}}"]
+
+    def _expression(self, node: Node, args: list[str]) -> str:
+        if node.op == "constant":
+            return self._literal(node.value)
+        if node.op == "operand":
+            return f"at.operand_{node.type}({node.value})"
+        if not args:
+            return f"at.{node.op}()"
+        exact = node.op == "multiply" and node.type == "float" and node in self.exact
+        if node.op in _OPERATORS and not exact:
+            return f"({args[0]} {_OPERATORS[node.op]} {args[1]})"
+        if node.op == "negative":
+            return f"(-{args[0]})"
+        space = "tame" if self.tame and node.op in _TAME else "op"
+        return f"{space}::{node.op}({', '.join(map(_bare, args))})"
+
+    def _literal(self, value: bool | int | float) -> str:
+        if isinstance(value, bool):
+            return f"op::{'equal' if value else 'not_equal'}(F(0), F(0))"
+        if isinstance(value, int):  # no literal spells the lowest integer
+            return f"(I({value + 1}) - I(1))" if value == -(2**63) else f"I({value})"
+        with np.errstate(over="ignore"):
+            rounded = value if self.float64 else np.float32(value)
+        if math.isnan(rounded):
+            return "F(RULE_NAN)"
+        if math.isinf(rounded):
+            return f"F({'-' * (value < 0)}RULE_INFINITY)"
+        return f"F({rounded!s}{'' if self.float64 else 'f'})"
+
+
+class _Writer(_Statements):
     def __init__(self, plan: Plan, float64: bool) -> None:
-        self.plan, self.float64 = plan, float64
+        super().__init__(plan.formula.tame, float64, set(in_order([plan.logit, plan.weight])))
+        self.plan = plan
         self.slots = {scope: slots(terms) for scope, terms in plan.terms.items()}
-        self.of_logit = set(in_order([plan.logit, plan.weight]))
 
     def hoisted(self, scope: str) -> list[str]:
         def store(term: Node) -> Callable[[str], str]:
@@ -115,58 +197,12 @@ class _Writer:
         results: Sequence[tuple[Node, Callable[[str], str]]],
         kept: Sequence[Node] = (),
     ) -> list[str]:
-        """Each result is a node, and what makes a statement of its expression."""
         known = {x: f"at.kept({n})" for n, x in enumerate(kept)}
         for other in set(HOISTED_SCOPES) - {scope}:
             for term, (kind, slot) in self.slots[other].items():
                 read = f"at.{other}_{kind}({slot})"
                 known[term] = f"op::not_equal({read}, F(0))" if term.type == "bool" else read
-        outputs = [node for node, _ in results]
-        nodes = in_order(outputs, known)
-        uses = Counter([*outputs, *(x for node in nodes if node not in known for x in node.args)])
-
-        body: list[str] = []
-        text: dict[Node, str] = {}
-        for node in nodes:
-            text[node] = known.get(node) or self._expression(node, [text[x] for x in node.args])
-            shared = uses[node] > 1 or len(text[node]) > _LONGEST_INLINED
-            if shared and node.op != "constant":
-                body.append(f"const auto x{len(body)} = {_bare(text[node])};")
-                text[node] = f"x{len(body) - 1}"
-        body += [statement(_bare(text[node])) for node, statement in results]
-        for alias, kind in (("I", "Int"), ("F", "Float")):
-            if any(f"{alias}(" in line for line in body):
-                body.insert(0, f"using {alias} = typename At::{kind};")
-        start = f"template <class At> RULE_FUNCTION {returns} {name}(RULE_CONTEXT"
-        return [f"{start} at) {{", *(f"    {x}" for x in body), "}"] if body else [f"{start}) {{}}"]
-
-    def _expression(self, node: Node, args: list[str]) -> str:
-        if node.op == "constant":
-            return self._literal(node.value)
-        if node.op == "operand":
-            return f"at.operand_{node.type}({node.value})"
-        if not args:
-            return f"at.{node.op}()"
-        exact = node.op == "multiply" and node.type == "float" and node in self.of_logit
-        if node.op in _OPERATORS and not exact:
-            return f"({args[0]} {_OPERATORS[node.op]} {args[1]})"
-        if node.op == "negative":
-            return f"(-{args[0]})"
-        space = "tame" if self.plan.formula.tame and node.op in _TAME else "op"
-        return f"{space}::{node.op}({', '.join(map(_bare, args))})"
-
-    def _literal(self, value: bool | int | float) -> str:
-        if isinstance(value, bool):
-            return f"op::{'equal' if value else 'not_equal'}(F(0), F(0))"
-        if isinstance(value, int):  # no literal spells the lowest integer
-            return f"(I({value + 1}) - I(1))" if value == -(2**63) else f"I({value})"
-        with np.errstate(over="ignore"):
-            rounded = value if self.float64 else np.float32(value)
-        if math.isnan(rounded):
-            return "F(RULE_NAN)"
-        if math.isinf(rounded):
-            return f"F({'-' * (value < 0)}RULE_INFINITY)"
-        return f"F({rounded!s}{'' if self.float64 else 'f'})"
+        return self.function(returns, name, results, known)
 
 
 def _bare(expression: str) -> str:

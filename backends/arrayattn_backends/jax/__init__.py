@@ -18,7 +18,7 @@ from arrayattn_backends.jax.sharding import (
     without_explicit_axes,
 )
 from arrayattn_backends.problems import Array
-from arrayattn_backends.protocols import Arrays, Backend, Kernel, Task
+from arrayattn_backends.protocols import Arrays, Backend, PairwiseKernel, Task
 from arrayattn_backends.standard import StandardBackend
 
 _HOST_KERNEL = HostKernel()
@@ -80,7 +80,7 @@ class JaxBackend(StandardBackend):
     def write(self, buffer: Array, start: int, tokens: Array) -> Array:
         return jax.lax.dynamic_update_slice_in_dim(buffer, tokens, start, axis=2)
 
-    def kernels(self, like: Array) -> Sequence[Kernel] | str:
+    def kernels(self, like: Array) -> Sequence[PairwiseKernel] | str:
         if (platform := jax.default_backend()) != "cpu":
             return f"there is no kernel for JAX's {platform} device"
         return (_HOST_KERNEL,)

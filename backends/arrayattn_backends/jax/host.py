@@ -21,6 +21,8 @@ from arrayattn_backends.problems import (
     FactorisedGradients,
     Gradients,
     Pairwise,
+    Recurrent,
+    StateCotangents,
     Summary,
 )
 
@@ -86,10 +88,10 @@ def _shaper(data: Array) -> Callable[..., Any]:
 
 
 class HostKernel:
-    name = _CPU_KERNEL.name
+    name, engines = _CPU_KERNEL.name, _CPU_KERNEL.engines
     compiled_on_use, has_backward, turns_as_it_reads, pursuit = False, True, False, None
 
-    def refusal(self, problem: Pairwise | Factorised) -> str | None:
+    def refusal(self, problem: Pairwise | Recurrent | Factorised) -> str | None:
         if is_spread(problem):
             return "the arrays lie on several devices, and a kernel serves one: use jax.shard_map"
         return _CPU_KERNEL.refusal(problem)
@@ -123,6 +125,32 @@ class HostKernel:
             return {x: found[x] if x in found else np.zeros(shapes[x].shape) for x in shapes}
 
         gradients: Gradients = _call(work, shapes, problem, attended, cotangents)
+        return gradients
+
+    def recurrent_forward(self, problem: Recurrent) -> tuple[Array, tuple[Array, ...]]:
+        shaped, (batch, _, tokens, width) = _shaper(problem.q), problem.k.shape
+        rows, value_width = (batch, problem.state_heads, width), problem.v.shape[3]
+        last = (shaped(*rows, value_width), *[shaped(*rows)] * (2 * problem.formula.carries))
+        shapes = shaped(batch, problem.heads, tokens, value_width), last * problem.wants_last
+        found: tuple[Array, tuple[Array, ...]] = _call(
+            _CPU_KERNEL.recurrent_forward, shapes, problem
+        )
+        return found
+
+    def recurrent_backward(self, problem: Recurrent, cotangents: StateCotangents) -> Gradients:
+        shaped, lanes = _shaper(problem.q), (problem.q.shape[0], problem.heads)
+        named = zip(problem.formula.operands, (*problem[:3], *problem.operands), strict=True)
+        tails = {own.name: x.shape[1 if own.kind == "head" else 2 :] for own, x in named}
+        tails["initial_state"] = problem.k.shape[3], problem.v.shape[3]
+        shapes = {
+            name: shaped(*lanes, *x) for name, x in tails.items() if name in cotangents.wanted
+        }
+
+        def work(*records: Any) -> Gradients:
+            found = _CPU_KERNEL.recurrent_backward(*records)
+            return {x: found[x] if x in found else np.zeros(shapes[x].shape) for x in shapes}
+
+        gradients: Gradients = _call(work, shapes, problem, cotangents)
         return gradients
 
     def factorised_forward(self, problem: Factorised) -> tuple[Array, Summary]:

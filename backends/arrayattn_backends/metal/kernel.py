@@ -40,7 +40,7 @@ class Variant:
 
 
 class MetalKernel:
-    name = "metal"
+    name, engines = "metal", (Pairwise, Factorised)
     compiled_on_use = has_backward = True
     turns_as_it_reads = False
     pursuit = None

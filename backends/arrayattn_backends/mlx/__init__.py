@@ -14,7 +14,7 @@ from arrayattn_backends.mlx.fast import FastAttention, FastStrips
 from arrayattn_backends.mlx.metal import MlxRuntime
 from arrayattn_backends.mlx.namespace import xp
 from arrayattn_backends.problems import Array
-from arrayattn_backends.protocols import Arrays, Backend, Kernel, Task
+from arrayattn_backends.protocols import Arrays, Backend, PairwiseKernel, Task
 from arrayattn_backends.standard import StandardBackend
 
 
@@ -98,7 +98,7 @@ class MlxBackend(StandardBackend):
             )
         return function
 
-    def kernels(self, like: Array) -> Sequence[Kernel] | str:
+    def kernels(self, like: Array) -> Sequence[PairwiseKernel] | str:
         if self.on_accelerator(like) and mx.metal.is_available():
             return self._one_call, self._metal, self._strips
         return self._one_call, self._strips
@@ -117,7 +117,7 @@ class MlxBackend(StandardBackend):
 BACKEND: Backend = MlxBackend()
 
 
-def metal_subjects() -> list[tuple[Kernel, Array]]:
+def metal_subjects() -> list[tuple[PairwiseKernel, Array]]:
     """The Metal kernel with an array of each of its dtypes, if it runs here."""
     likes = [mx.zeros(1, getattr(mx, dtype)) for dtype in DTYPES]
     return [

@@ -2,14 +2,13 @@
 
 import math
 from functools import lru_cache, partial
-from typing import NoReturn
 
 import mlx.core as mx
 
 from arrayattn_backends.formulas.evaluation import Evaluator
 from arrayattn_backends.formulas.graph import DOT, Formula, Node, in_order
 from arrayattn_backends.mlx.namespace import xp
-from arrayattn_backends.problems import Array, Attended, Factorised, Pairwise
+from arrayattn_backends.problems import Array, Attended, Pairwise
 from arrayattn_backends.protocols import Backend
 from arrayattn_backends.spoiled import causal_reach, hides_pairs, with_clear_keys
 from arrayattn_backends.tiles import Tiling, join
@@ -28,8 +27,8 @@ def _only_adds_to_dot(formula: Formula) -> bool:
     return node is DOT and formula.gain is None and formula.tame
 
 
-def _refusal(problem: Pairwise | Factorised) -> str | None:
-    if not isinstance(problem, Pairwise) or not _only_adds_to_dot(problem.formula):
+def _refusal(problem: Pairwise) -> str | None:
+    if not _only_adds_to_dot(problem.formula):
         return "mx.fast has softmax attention only, which serves RPC and Scaled too"
     if problem.dropout is not None or problem.needs_statistics:
         return "mx.fast has no dropout, and does not give the log-sum-exp that sinks need too"
@@ -80,14 +79,13 @@ def _in_one_call(problem: Pairwise, v: Array) -> Array | None:
 class FastAttention:
     """Plain softmax, in one call."""
 
-    name = "mx.fast"
+    name, engines = "mx.fast", (Pairwise,)
     compiled_on_use = has_backward = turns_as_it_reads = False
     pursuit = None
 
-    def refusal(self, problem: Pairwise | Factorised) -> str | None:
+    def refusal(self, problem: Pairwise) -> str | None:
         if reason := _refusal(problem):
             return reason
-        assert isinstance(problem, Pairwise)
         fits = problem.q.dtype != mx.float64 and _is_plain(problem)
         if not fits or _in_one_call(problem, problem.v) is None:
             return "mx.fast cannot take it in one call"
@@ -102,11 +100,6 @@ class FastAttention:
         spoiled = causal_reach(xp, mx.abs(problem.v).max(axis=3), problem.q)
         return Attended(mx.where(spoiled, math.nan, out), unknown, unknown)
 
-    def _lacking(self, *_: object, **__: object) -> NoReturn:
-        raise NotImplementedError("mx.fast has the pairwise forward alone")
-
-    pairwise_backward = factorised_forward = factorised_backward = _lacking
-
 
 class FastStrips(FastAttention):
     """Softmax with any masks and biases, in strips so that memory stays linear."""
@@ -114,7 +107,7 @@ class FastStrips(FastAttention):
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
 
-    def refusal(self, problem: Pairwise | Factorised) -> str | None:
+    def refusal(self, problem: Pairwise) -> str | None:
         return _refusal(problem)
 
     def pairwise_forward(self, problem: Pairwise) -> Attended:

@@ -14,7 +14,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 from arrayattn_backends.cpu import CpuKernel
 from arrayattn_backends.metal import DTYPES
 from arrayattn_backends.problems import Array
-from arrayattn_backends.protocols import Arrays, Backend, Kernel, Task
+from arrayattn_backends.protocols import Arrays, Backend, PairwiseKernel, Task
 from arrayattn_backends.standard import StandardBackend
 from arrayattn_backends.torch import operators as operators  # a saved graph needs them registered
 from arrayattn_backends.torch.autograd import has_tangent, is_transformed, run_recorded
@@ -142,7 +142,7 @@ class TorchBackend(StandardBackend):
                     return True
         return is_transformed(arrays)
 
-    def kernels(self, like: Array) -> Sequence[Kernel] | str:
+    def kernels(self, like: Array) -> Sequence[PairwiseKernel] | str:
         if reason := _why_unreadable(like):
             return reason
         if like.is_cpu:
@@ -181,7 +181,7 @@ class TorchBackend(StandardBackend):
 BACKEND: Backend = TorchBackend("torch", array_api_compat.torch, torch.Tensor)
 
 
-def metal_subjects() -> list[tuple[Kernel, Array]]:
+def metal_subjects() -> list[tuple[PairwiseKernel, Array]]:
     """The Metal kernel with a tensor of each of its dtypes, if it runs here."""
     dtypes = [getattr(torch, x) for x in DTYPES if torch.backends.mps.is_available()]
     return [(metal_kernel(BACKEND), torch.zeros(1, dtype=x, device="mps")) for x in dtypes]

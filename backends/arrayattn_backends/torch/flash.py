@@ -5,13 +5,13 @@ repeat bit for bit, nor bear large logits, and a call that wants gradients stays
 """
 
 import math
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 import torch
 from torch.backends.cuda import SDPAParams, can_use_flash_attention
 
 from arrayattn_backends.formulas.graph import DOT
-from arrayattn_backends.problems import Attended, Factorised, Pairwise
+from arrayattn_backends.problems import Attended, Pairwise
 from arrayattn_backends.spoiled import causal_reach
 
 # Not `scaled_dot_product_attention`: on an H100 that prefers cuDNN, which plans anew for each
@@ -46,7 +46,7 @@ class Variant(NamedTuple):
 
 
 class FlashAttention:
-    name = "torch.sdpa"
+    name, engines = "torch.sdpa", (Pairwise,)
     compiled_on_use = True  # by torch's makers, in fact, but it is checked in the same way
     has_backward = turns_as_it_reads = False
     pursuit = None
@@ -56,8 +56,8 @@ class FlashAttention:
         q = problem.q
         return Variant(q.dtype, q.shape[3], bool(_is_causal(problem)), q.device)
 
-    def refusal(self, problem: Pairwise | Factorised) -> str | None:
-        if not isinstance(problem, Pairwise) or not _is_plain(problem):
+    def refusal(self, problem: Pairwise) -> str | None:
+        if not _is_plain(problem):
             return "torch's flash kernel has plain softmax only, whole or causal"
         if problem.wide_out or problem.needs_statistics:
             return "torch's flash kernel is used only for an output that needs no gradient"
@@ -80,11 +80,6 @@ class FlashAttention:
             out.masked_fill_(causal_reach(torch, sizes, q), math.nan)
         unknown = q.new_full((), math.nan, dtype=torch.float32).expand(q.shape[:3])
         return Attended(out, unknown, unknown)
-
-    def _lacking(self, *_: object, **__: object) -> NoReturn:
-        raise NotImplementedError("torch's flash kernel serves the pairwise forward alone")
-
-    pairwise_backward = factorised_forward = factorised_backward = _lacking
 
 
 def _is_plain(problem: Pairwise) -> bool:

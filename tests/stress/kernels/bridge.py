@@ -11,7 +11,15 @@ import numpy as np
 import pytest
 from numpy.lib.array_utils import byte_bounds
 
-from arrayattn_backends.cpu import binding, extension, factorised, pairwise, pursuit, tokenwise
+from arrayattn_backends.cpu import (
+    binding,
+    extension,
+    factorised,
+    pairwise,
+    pursuit,
+    recurrent,
+    tokenwise,
+)
 
 NUMBER, ARRAY = range(2)
 
@@ -52,7 +60,7 @@ class Bridge:
         extension.MISSING = None
         # A result that the kernel left unwritten might otherwise hold the last call's answer.
         makers = {"empty": partial(self.make, np.nan), "zeros": partial(self.make, 0)}
-        for module in (binding, factorised, pairwise, pursuit, tokenwise):
+        for module in (binding, factorised, pairwise, pursuit, recurrent, tokenwise):
             module.np = SimpleNamespace(**vars(np) | makers)
 
     def make(self, filler, shape, dtype):

@@ -94,6 +94,7 @@ const char* name_of(InstructionSet);
 void call_pairwise(Arguments&);
 void call_pursuit(Arguments&);
 void call_rpc(Arguments&);
+void call_recurrent(Arguments&);
 void call_factorised(Arguments&);
 void call_rotary(Arguments&);
 void call_gram(Arguments&);

@@ -15,8 +15,6 @@ void call_factorised(Arguments& in) {
     call.stops = in.optional("stops", {B, Nk}, Dtype::kInt32);
     in.require(!call.stops.data || Nq == Nk, "stops", "needs as many queries as keys");
     call.most_runs = in.integer("most_runs", call.stops.data ? 2 : 1);
-    call.causal = in.flag("causal");
-    in.require(!call.causal || Nq == Nk, "causal", "needs as many queries as keys");
     call.s = in.optional("s", {B, H, Nq, D});
     if (call.s.data) {
         call.order = in.size("recurrence", 0);
@@ -33,10 +31,6 @@ void call_factorised(Arguments& in) {
         call.d_s = in.result("d_s", {B, H, Nq, D}, call.s.data);
         call.d_theta = in.result("d_theta", {call.most_runs, B, H, call.order + 1}, call.s.data);
         return in.run(call);
-    }
-    if (in.has("past_peak")) {
-        call.past = {in.input("past_peak", {B, Hk, D}), in.input("past_total", {B, Hk, D}),
-                     in.input("past_values", {B, Hk, D, Dv})};
     }
     call.out = in.result("out", {B, H, Nq, Dv});
     call.summary = {in.result("peak", {B, Hk, D}), in.result("total", {B, Hk, D}),

@@ -12,13 +12,12 @@ struct Summary {
 struct FactorisedCall {
     Shape shape;
     int threads;
-    bool causal;
     Index order;
     Index most_runs;  // that a head may be cut into; `d_theta` has room for each, zeroed
     Array q, k, v, key_mask;
     Array stops;                 // int32, for a packed row: where each key's document ends
     Array s, theta, recurrence;  // present for AGF; the recurrence is float64, (order, 3)
-    Summary past, summary;
+    Summary summary;
     Array out;
     Array cotangent, d_q, d_k, d_v, d_s, d_theta;  // present in a backward call
 };

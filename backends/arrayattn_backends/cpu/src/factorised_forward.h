@@ -1,4 +1,4 @@
-// The factorised engine, forward: summarise the keys, then apply the summary; or scan causally.
+// The factorised engine, forward: summarise the keys, then apply the summary.
 #pragma once
 
 #include "factorised_queries.h"
@@ -13,9 +13,9 @@ struct KeyParts {
     const Runs<T>& runs;
     typename Runs<T>::PartSums sums;
 
-    // Adds the first `parts` of the run's document to `summary`. `peak` is spare room.
-    void merge(const Run& run, Index parts, Index head, const Sums<T>& summary, T* peak) const {
-        for (Index number = 0; number < parts; ++number) {
+    // Adds the parts of the run's document to `summary`. `peak` is spare room.
+    void merge(const Run& run, Index head, const Sums<T>& summary, T* peak) const {
+        for (Index number = 0; number < run.parts; ++number) {
             const Sums<T> part = sums(run, number, head);
             for (Index c = 0; c < summary.width; c += kLanes<T>) {
                 store(peak + c, larger(load(part.peak + c), load(summary.peak + c)));
@@ -31,7 +31,7 @@ void summarise(KeyChunk<T>& keys, Index item, Index head, Span span, const Sums<
     summary.clear();
     for (Index first = span.begin; first < span.end; first += keys.count) {
         keys.read(item, head, first, span.end);
-        keys.follow(summary, false);
+        keys.follow(summary);
         keys.add_to_summary(summary);
     }
 }
@@ -73,8 +73,6 @@ public:
           keys_(call_, scratch),
           queries_(call_, scratch),
           summary_(call_.shape, scratch),
-          totals_(take_matrix<T>(scratch, kChunk, keys_.width)),
-          matches_(take_matrix<T>(scratch, kChunk, kChunk)),
           writer_(scratch, keys_.value_width) {}
 
     void run(Index number) {
@@ -84,14 +82,9 @@ public:
         const Index head = task.head, key_head = head / runs_.group();
         const bool leads_group = head % runs_.group() == 0;
         if (run.parts) {
-            start_summary(run.item, key_head);
-            parts_.merge(run, call_.causal ? run.part : run.parts, key_head, summary_, keys_.peak);
+            summary_.clear();
+            parts_.merge(run, key_head, summary_, keys_.peak);
             attend(run.item, head, runs_.span(run, shape.queries));
-        } else if (call_.causal) {
-            runs_.each_document(run, [&](Span document) {
-                start_summary(run.item, key_head);
-                attend(run.item, head, document);
-            });
         } else if (leads_group) {  // one summary serves all the heads that share the keys
             runs_.each_document(run, [&](Span document) {
                 summarise(keys_, run.item, key_head, document, summary_);
@@ -104,47 +97,17 @@ public:
     }
 
 private:
-    void start_summary(Index item, Index head) const {
-        call_.past.peak.data ? summary_.read(call_.past, call_.shape, item, head)
-                             : summary_.clear();
-    }
-
     void attend(Index item, Index head, Span span) {
         const Strided<T> out(call_.out, item, head, call_.shape.value_width);
-        queries_.start(item, head);
-        call_.causal ? scan(item, head / runs_.group(), span.begin, span.end, out)
-                     : apply(span.begin, span.end, out);
-    }
-
-    void apply_summary(Matrix<T> out, Index count) const {
-        multiply(out, plain(queries_.left), summary_.values, count, call_.shape.width,
-                 keys_.value_width, Into::kSet, queries_.next_q(),
-                 next_chunk(out, keys_.value_width));
-    }
-
-    void apply(Index begin, Index end, Strided<T> out) {
-        queries_.set_keys({summary_.total, 0}, 1, summary_.peak);
-        for (Index first = begin; first < end; first += kChunk) {
-            const Index count = smaller(end - first, kChunk);
+        queries_.start(item, head, summary_);
+        for (Index first = span.begin; first < span.end; first += kChunk) {
+            const Index count = smaller(span.end - first, kChunk);
             queries_.forward(first, count);
-            writer_.write(out, first, count, [&](Matrix<T> to) { apply_summary(to, count); });
-        }
-    }
-
-    void scan(Index item, Index head, Index begin, Index end, Strided<T> out) {
-        for (Index first = begin; first < end; first += keys_.count) {
-            keys_.read(item, head, first, end);
-            keys_.follow(summary_, true);
-            const Index count = keys_.count;
-            keys_.running_totals(summary_, totals_);
-            queries_.set_keys(totals_, count, summary_.peak);
-            queries_.forward(first, count);
-            keys_.match_weights(queries_.left, matches_);
             writer_.write(out, first, count, [&](Matrix<T> to) {
-                apply_summary(to, count);
-                multiply(to, plain(matches_), keys_.v, count, count, keys_.value_width, Into::kAdd);
+                multiply(to, plain(queries_.left), summary_.values, count, call_.shape.width,
+                         keys_.value_width, Into::kSet, queries_.next_q(),
+                         next_chunk(to, keys_.value_width));
             });
-            keys_.add_to_summary(summary_);
         }
     }
 
@@ -154,7 +117,6 @@ private:
     KeyChunk<T> keys_;
     QueryChunk<T> queries_;
     const Sums<T> summary_;
-    const Matrix<T> totals_, matches_;
     const ChunkWriter<T> writer_;
 };
 

@@ -10,10 +10,6 @@ namespace {
 
 constexpr Index kChunk = 32;  // tokens
 
-// In a causal chunk all keys are weighed against the chunk's last running peak. So a chunk ends
-// before any feature's peak rises by more than this, lest its first rows underflow.
-constexpr double kLargestRise = 20;
-
 // log(elu(x) + 1), linear attention's logit, and its slope.
 template <class V>
 ARRAYATTN_INLINE V log_feature(V x) {
@@ -130,8 +126,7 @@ struct Sums {
         }
     }
 
-    // Changes to another peak. A summary's peak only rises and a gradient's only falls, and either
-    // way the sums shrink.
+    // Changes to a higher peak, under which the sums shrink.
     ARRAYATTN_LOOP void move_to(const T* next) const {
         for (Index c = 0; c < width; c += kLanes<T>) {
             const Vec<T> distance = magnitude(load(next + c) - load(peak + c));
@@ -175,10 +170,7 @@ public:
           call_(call),
           k_reader_(scratch, width, -kInfinity),
           v_reader_(scratch, value_width, 0),
-          weight_total_(take<T>(scratch, width)),
-          weight_columns_(take_matrix<T>(scratch, width, kChunk)) {
-        weights.clear(kChunk);
-    }
+          weight_total_(take<T>(scratch, width)) {}
 
     // Reads the tokens from `begin` on, as many as fit and come before `end`.
     void read(Index item, Index head, Index begin, Index end) {
@@ -191,15 +183,8 @@ public:
     }
 
     // Weighs the keys under the peak that they reach together with `summary`, and moves it there.
-    // With `causal` the chunk may first be cut short.
-    void follow(const Sums<T>& summary, bool causal) {
+    void follow(const Sums<T>& summary) {
         find_peak(summary.peak);
-        if (causal && rises_too_far(summary.peak, peak)) {
-            Index kept = 1;
-            while (kept < count && !rises_too_far(summary.peak, logits_[kept])) ++kept;
-            count = kept;
-            find_peak(summary.peak);
-        }
         summary.move_to(peak);
         weigh(peak);
     }
@@ -226,33 +211,6 @@ public:
                  Into::kAdd, next_chunk(k, width), next_chunk(v, value_width));
     }
 
-    // Row i is the total up to and including key i.
-    void running_totals(const Sums<T>& before, Matrix<T> to) const {
-        for (Index c = 0; c < width; c += kLanes<T>) {
-            Vec<T> sum(0);
-            for (Index i = 0; i < count; ++i) {
-                sum = sum + load(weights[i] + c);
-                store(to[i] + c, sum + load(before.total + c));
-            }
-        }
-    }
-
-    // to[i][j] = x[i].weights[j] for j <= i, and zero above.
-    void match_weights(Matrix<T> x, Matrix<T> to) const {
-        transpose(weights, padded<T>(count), width, weight_columns_);
-        lower_product(x, weight_columns_, call_.shape.width, to);
-    }
-
-    void lower_product(Matrix<T> rows, Matrix<T> columns, Index depth, Matrix<T> to) const {
-        multiply(to, plain(rows), columns, count, depth, padded<T>(count));
-        for (Index i = 0; i < count; ++i) {
-            for (Index c = i / kLanes<T> * kLanes<T>; c < count; c += kLanes<T>) {
-                const auto allowed = lane_numbers<T>() < Vec<T>(i + 1 - c);
-                store(to[i] + c, select(allowed, load(to[i] + c), Vec<T>(0)));
-            }
-        }
-    }
-
 private:
     ARRAYATTN_LOOP Matrix<T> take_logs() const {
         const Matrix<T> from = k, to = weights;
@@ -272,19 +230,9 @@ private:
         }
     }
 
-    // Whether some of `logits` are too far above the running peak at the chunk's first key.
-    bool rises_too_far(const T* before, const T* logits) const {
-        Vec<T> rise(0);
-        for (Index c = 0; c < width; c += kLanes<T>) {
-            rise = larger(load(logits + c) - larger(load(logits_[0] + c), load(before + c)), rise);
-        }
-        return reduce<Maximum>(rise) > kLargestRise;
-    }
-
     const FactorisedCall& call_;
     const ChunkReader<T> k_reader_, v_reader_;
     T* const weight_total_;
-    const Matrix<T> weight_columns_;
     Matrix<T> logits_;
 };
 

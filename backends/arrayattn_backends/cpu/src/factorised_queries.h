@@ -5,6 +5,7 @@
 #pragma once
 
 #include "factorised_keys.h"
+#include "polynomials.h"
 
 namespace arrayattn {
 namespace {
@@ -35,14 +36,18 @@ public:
           q_writer_(scratch, width_),
           s_writer_(scratch, width_),
           powers_(take_matrix<T>(scratch, kChunk, width_)),
-          per_total_(take_matrix<T>(scratch, kChunk, width_)),
-          terms_(take<Term>(scratch, call.order + 2)),
+          per_total_{take<T>(scratch, width_), 0},
+          terms_(take<Term<T>>(scratch, call.order + 2)),
           theta_sums_(take<Vec<T>>(scratch, call.order + 1)),
           d_theta_(take<double>(scratch, call.order + 1)) {}
 
-    void start(Index item, Index head) {
-        item_ = item, head_ = head;
+    void start(Index item, Index head, const Sums<T>& keys) {
+        item_ = item, head_ = head, totals_ = {keys.total, 0}, peak_ = keys.peak;
         if (!call_.s.data) return;
+        for (Index c = 0; c < width_; c += kLanes<T>) {
+            const Vec<T> total = load(keys.total + c);
+            store(per_total_[0] + c, unless_zero(total, reciprocal(total)));
+        }
         for (Index n = 0; n <= call_.order + 1; ++n) terms_[n] = {};
         for (Index n = 0; n <= call_.order; ++n) {
             const auto step = [&](Index i) {
@@ -50,18 +55,6 @@ public:
             };
             terms_[n] = {step(0), step(1), step(2), element<T>(call_.theta, head, n)};
             d_theta_[n] = 0;
-        }
-    }
-
-    // The keys' totals and their peak: a row of totals for each query, or with stride zero for all.
-    ARRAYATTN_LOOP void set_keys(Matrix<T> totals, Index rows, const T* peak) {
-        totals_ = totals, peak_ = peak;
-        per_total_.stride = totals.stride ? width_ : 0;
-        for (Index i = 0; call_.s.data && i < rows; ++i) {
-            for (Index c = 0; c < width_; c += kLanes<T>) {
-                const Vec<T> total = load(totals[i] + c);
-                store(per_total_[i] + c, unless_zero(total, reciprocal(total)));
-            }
         }
     }
 
@@ -90,11 +83,6 @@ public:
     }
 
 private:
-    // T_n = (a x + b) T_(n-1) - c T_(n-2), and its coefficient in F.
-    struct Term {
-        T a, b, c, theta;
-    };
-
     Strided<T> rows_of(const Array& x) const { return {x, item_, head_, call_.shape.width}; }
 
     void read(Index first, Index count) {
@@ -128,18 +116,6 @@ private:
         invert_row_sums();
     }
 
-    // F(x) by Clenshaw's recurrence, from the highest order down.
-    template <class V>
-    ARRAYATTN_INLINE V filter(V x) const {
-        V sum(terms_[call_.order].theta), previous(0);
-        for (const Term* term = terms_ + call_.order; term > terms_; --term) {
-            const V next =
-                (V(term->a) * x + V(term->b)) * sum + (V(term[-1].theta) - V(term[1].c) * previous);
-            previous = sum, sum = next;
-        }
-        return sum;
-    }
-
     ARRAYATTN_LOOP void filter_left() {
         feature_softmax();
         const Matrix<T> s = s_, powers = powers_, per_total = per_total_, to = left;
@@ -147,7 +123,7 @@ private:
             using V = decltype(v);
             const V softmax = powers.template get<V>(i, c) * broadcast<V>(per_row_, i);
             s.template prefetch<V>(i + kChunk, c);
-            const V gain = filter(Sigmoid<V>(s.template get<V>(i, c)).value);
+            const V gain = series(terms_, call_.order, Sigmoid<V>(s.template get<V>(i, c)).value);
             to.set(i, c, softmax * per_total.template get<V>(i, c) * gain);
         });
     }
@@ -156,7 +132,7 @@ private:
         feature_softmax();
         const Matrix<T> s = s_, powers = powers_, per_totals = per_total_, to = left;
         const Index order = call_.order;
-        const Term* const terms = terms_;
+        const Term<T>* const terms = terms_;
         Vec<T>* const theta_sums = theta_sums_;
         for (Index n = 0; n <= order; ++n) theta_sums[n] = Vec<T>(0);
 
@@ -171,17 +147,13 @@ private:
             const V d_product = gradient.template get<V>(i, c) * per_total,
                     d_gain = d_product * softmax;
 
-            V gain(terms[0].theta), gain_slope(0), basis(1), slope(0), last_basis(0), last_slope(0);
+            V gain(terms[0].theta), gain_slope(0);
             theta_sums[0] = theta_sums[0] + fold<Sum>(d_gain);
-            for (Index n = 1; n <= order; ++n) {
-                const V a(terms[n].a), minus(terms[n].c), line = a * x.value + V(terms[n].b);
-                const V next_slope = line * slope + (a * basis - minus * last_slope);
-                const V next_basis = line * basis - minus * last_basis;
-                last_slope = slope, last_basis = basis, slope = next_slope, basis = next_basis;
+            each_polynomial(terms, order, x.value, [&](Index n, V basis, V slope) {
                 gain = gain + V(terms[n].theta) * basis;
                 gain_slope = gain_slope + V(terms[n].theta) * slope;
                 theta_sums[n] = theta_sums[n] + fold<Sum>(d_gain * basis);
-            }
+            });
             const V d_log_softmax = d_gain * gain;
             to.set(i, c, softmax * per_total * gain);
             gradient.set(i, c, -(d_log_softmax * per_total));
@@ -244,9 +216,8 @@ private:
     const Index width_;
     const ChunkReader<T> q_reader_, s_reader_;
     const ChunkWriter<T> q_writer_, s_writer_;
-    const Matrix<T> powers_;
-    Matrix<T> per_total_;
-    Term* const terms_;
+    const Matrix<T> powers_, per_total_;
+    Term<T>* const terms_;
     Vec<T>* const theta_sums_;
     double* const d_theta_;
 

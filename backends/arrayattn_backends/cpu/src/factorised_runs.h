@@ -45,10 +45,7 @@ public:
         // Short runs between long documents can double the number that a packed row aims for.
         const Index most = threads.useful > 1 ? call.most_runs / (call.stops.data ? 2 : 1) : 1;
         const Index wanted = clamp(tokens / (4 * kChunk), 1, most);
-        // A causal part needs a summary of those before it, which is extra work.
-        const Index causal_cuts = call.cotangent.data ? 1 : threads.useful / heads;
-        const Index cuts = call.causal ? clamp(causal_cuts, 1, wanted) : wanted;
-        for (Index item = 0; item < shape.batch; ++item) divide(item, wanted, cuts);
+        for (Index item = 0; item < shape.batch; ++item) divide(item, wanted);
     }
 
     bool has_parts() const { return slots_ > 0; }
@@ -90,8 +87,8 @@ public:
     }
 
 private:
-    // Aims for `wanted` runs. A document as long as the row would have `cuts` parts.
-    void divide(Index item, Index wanted, Index cuts) {
+    // Aims for `wanted` runs. A document as long as the row would have that many parts.
+    void divide(Index item, Index wanted) {
         const Index keys = call.shape.keys;
         Index number = 0, pending = 0;  // where the whole documents that have no run yet begin
         const auto close = [&](Index end) {
@@ -100,8 +97,8 @@ private:
         };
         for (Index begin = 0, end; begin < keys; begin = end) {
             end = document_end(call.stops, item, begin, keys);
-            const Index parts = (end - begin) * cuts / keys;
-            if (parts > 1 || (!call.causal && !call.stops.data)) {
+            const Index parts = (end - begin) * wanted / keys;
+            if (parts > 1 || !call.stops.data) {
                 close(begin);
                 for (Index part = 0; part < parts; ++part) {
                     runs_[count_++] = {item, number++, begin, end, part, parts, slots_};

@@ -7,6 +7,8 @@ namespace arrayattn {
 namespace {
 
 constexpr double kNan = __builtin_nan("");
+// The rows that the interpreter holds in registers, with a quarter of those left to work in.
+constexpr int kLongBundle = kRegisters * 3 / 4;
 
 // Lanes `first`, `first` + 1, ... of x, in float64.
 template <class T>

@@ -100,9 +100,8 @@ void execute(const Frame<T>& frame, const Instruction& x, Index rows) {
 }  // namespace
 
 template <InstructionSet, class T>
-void interpret(const Frame<T>& frame, Stage stage, Index rows) {
-    if (rows == 0) return;
-    for (const Instruction* x = frame.program->stages[stage]; x->op != kEndOfStage;) {
+void run_instructions(const Frame<T>& frame, const Instruction* x, Index rows) {
+    while (rows > 0 && x->op != kEndOfStage) {
         if (x->op < kFloor) {
             x = run_in_bundles(frame, x, rows);
         } else {
@@ -111,8 +110,16 @@ void interpret(const Frame<T>& frame, Stage stage, Index rows) {
     }
 }
 
-template void interpret<InstructionSet(ARRAYATTN_SET)>(const Frame<float>&, Stage, Index);
-template void interpret<InstructionSet(ARRAYATTN_SET)>(const Frame<double>&, Stage, Index);
+template <InstructionSet kSet, class T>
+void interpret(const Frame<T>& frame, Stage stage, Index rows) {
+    run_instructions<kSet>(frame, frame.program->stages[stage], rows);
+}
+
+constexpr InstructionSet kOwnSet = InstructionSet(ARRAYATTN_SET);
+template void interpret<kOwnSet>(const Frame<float>&, Stage, Index);
+template void interpret<kOwnSet>(const Frame<double>&, Stage, Index);
+template void run_instructions<kOwnSet>(const Frame<float>&, const Instruction*, Index);
+template void run_instructions<kOwnSet>(const Frame<double>&, const Instruction*, Index);
 
 }  // namespace arrayattn
 #endif

@@ -33,6 +33,7 @@ PyObject* instruction_sets(PyObject*, PyObject*) {
 PyMethodDef methods[] = {{"pairwise", bound<call_pairwise>, METH_O, nullptr},
                          {"pursuit", bound<call_pursuit>, METH_O, nullptr},
                          {"rpc", bound<call_rpc>, METH_O, nullptr},
+                         {"recurrent", bound<call_recurrent>, METH_O, nullptr},
                          {"factorised", bound<call_factorised>, METH_O, nullptr},
                          {"rotary", bound<call_rotary>, METH_O, nullptr},
                          {"gram", bound<call_gram>, METH_O, nullptr},

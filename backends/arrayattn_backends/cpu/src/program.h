@@ -117,6 +117,8 @@ using RunStage = void (*)(const Frame<T>&, Stage, Index rows);
 
 template <InstructionSet, class T>
 void interpret(const Frame<T>&, Stage, Index rows);
+template <InstructionSet, class T>
+void run_instructions(const Frame<T>&, const Instruction*, Index rows);  // up to kEndOfStage
 
 template <class T>
 struct CompiledFormula {

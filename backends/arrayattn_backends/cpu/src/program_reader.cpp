@@ -5,7 +5,7 @@
 namespace arrayattn {
 namespace {
 
-constexpr Index kMostSlots = 4096, kMostInstructions = 1 << 16;
+constexpr Index kMostInstructions = 1 << 16;
 
 template <class... Names>
 constexpr unsigned banks(Names... names) {
@@ -47,10 +47,7 @@ Type argument_type(Op op, int argument) {
 }  // namespace
 
 ProgramReader::ProgramReader(Arguments& in, Arguments::Name name, bool backward)
-    : in_(in),
-      name_(name),
-      length_(in.size(name, 0)),
-      words_(in.input(name, {length_}, Dtype::kInt64)) {
+    : InstructionReader(in, name) {
     Program& p = program;
     p.fingerprint = next();
     for (bool* flag : {&p.softmax, &p.logit_is_dot, &p.has_gain, &p.reads_query_norm2,
@@ -62,34 +59,54 @@ ProgramReader::ProgramReader(Arguments& in, Arguments::Name name, bool backward)
         p.operands[i] = {Scope(next(kHead, kPair)), Type(next(kFloat, kBool))};
     }
     read_gradients();
-    for (int bank = 0; bank <= kTemporaries; ++bank) {
-        p.sizes.floats[bank] = next(0, kMostSlots), p.sizes.ints[bank] = next(0, kMostSlots);
-    }
-    floats_.resize(p.sizes.floats[kConstants]), ints_.resize(p.sizes.ints[kConstants]);
-    for (double& x : floats_) {
-        const Index bits = next();
-        std::memcpy(&x, &bits, sizeof x);
-    }
-    for (Index& x : ints_) x = next();
+    read_sizes(p.sizes);
     p.float_constants = floats_.data(), p.int_constants = ints_.data();
-    read_instructions();
-    require(position_ == length_, "goes on after its last stage");
+    read_stages();
+    require_end();
     if (p.fingerprint) match_compiled(backward);
 }
 
-void ProgramReader::require(bool condition, const char* complaint) const {
+InstructionReader::InstructionReader(Arguments& in, Arguments::Name name)
+    : in_(in),
+      name_(name),
+      length_(in.size(name, 0)),
+      words_(in.input(name, {length_}, Dtype::kInt64)) {
+    instructions_.reserve(length_ / 2 % kMostInstructions);
+}
+
+void InstructionReader::require_end() const {
+    require(position_ == length_, "goes on after its last stage");
+}
+
+void InstructionReader::read_sizes(Sizes& sizes) {
+    for (int bank = 0; bank <= kTemporaries; ++bank) {
+        sizes.floats[bank] = next(0, kMostSlots), sizes.ints[bank] = next(0, kMostSlots);
+    }
+    floats_.resize(sizes.floats[kConstants]), ints_.resize(sizes.ints[kConstants]);
+    for (double& x : floats_) x = next_float();
+    for (Index& x : ints_) x = next();
+}
+
+void InstructionReader::require(bool condition, const char* complaint) const {
     if (!condition) in_.require(false, name_, complaint);
 }
 
-Index ProgramReader::next() {
+Index InstructionReader::next() {
     require(position_ < length_, "ends early");
     return static_cast<const Index*>(words_.data)[position_++ * words_.stride[0]];
 }
 
-int ProgramReader::next(Index least, Index most) {
+int InstructionReader::next(Index least, Index most) {
     const Index word = next();
     require(least <= word && word <= most, "has a number out of range");
     return static_cast<int>(word);
+}
+
+double InstructionReader::next_float() {
+    const Index bits = next();
+    double x;
+    std::memcpy(&x, &bits, sizeof x);
+    return x;
 }
 
 void ProgramReader::read_gradients() {
@@ -106,42 +123,51 @@ void ProgramReader::read_gradients() {
     }
 }
 
-void ProgramReader::read_instructions() {
-    Index starts[kStages];
-    instructions_.reserve((length_ - position_) / 2 % kMostInstructions);
+void ProgramReader::read_stages() {
+    Banks own{};
+    for (int bank = 0; bank < kBanks; ++bank) {
+        const bool is_sized = bank <= kTemporaries;
+        own.floats[bank] = is_sized         ? program.sizes.floats[bank]
+                           : bank == kGiven ? 1 + program.operand_count
+                           : bank < kDots   ? program.gradient_count
+                                            : 1;
+        own.ints[bank] = is_sized ? program.sizes.ints[bank] : bank == kGiven ? own.floats[bank] : 0;
+    }
+    int starts[kStages];
     for (int stage = 0; stage < kStages; ++stage) {
-        starts[stage] = instructions_.size();
-        for (int left = next(0, kMostInstructions); left > 0; --left) {
-            instructions_.push_back(read_instruction(stage));
-        }
-        instructions_.push_back({kEndOfStage, {}, {}, kEndOfRun});
+        own.readable = readable(stage), own.writable = writable(stage);
+        starts[stage] = read_run(stage, own);
     }
     for (int i = 0; i < kStages; ++i) program.stages[i] = instructions_.data() + starts[i];
 }
 
-Instruction ProgramReader::read_instruction(int stage) {
+int InstructionReader::read_run(int stage, const Banks& own) {
+    const int start = instructions_.size();
+    for (int left = next(0, kMostInstructions); left > 0; --left) {
+        instructions_.push_back(read_instruction(stage, own));
+    }
+    instructions_.push_back({kEndOfStage, {}, {}, kEndOfRun});
+    return start;
+}
+
+Instruction InstructionReader::read_instruction(int stage, const Banks& own) {
     Instruction x{Op(next(0, kEndOfStage - 1)), {}, {}, kEndOfRun};
     const bool is_cheap = x.op < kFloor, writes = x.op <= kAccumulate || !is_cheap;
     const unsigned passing = is_cheap ? banks(kPassing) : 0;
-    if (writes) x.to = read_place(x.op < kIntCopy ? kFloat : kInt, writable(stage) | passing);
+    if (writes) x.to = read_place(x.op < kIntCopy ? kFloat : kInt, own, own.writable | passing);
     for (int i = 0; i < arity(x.op); ++i) {
-        x.from[i] = read_place(argument_type(x.op, i), readable(stage) | passing);
+        x.from[i] = read_place(argument_type(x.op, i), own, own.readable | passing);
     }
     const Layout layout = layout_of((writes ? x.to : x.from[0]).bank, stage);
     if (is_cheap) x.label = int(x.op) * kLayouts + layout;
+    require(x.op != kKeepLive || own.floats[kShares], "uses a bank that its stage lacks");
     return x;
 }
 
-Place ProgramReader::read_place(Type type, unsigned allowed_banks) {
-    const Program& p = program;
+Place InstructionReader::read_place(Type type, const Banks& own, unsigned allowed) {
     const int bank = next(0, kBanks - 1);
-    require(allowed_banks >> bank & 1, "uses a bank that its stage lacks");
-    const int slots = bank <= kTemporaries ? (type == kInt ? p.sizes.ints : p.sizes.floats)[bank]
-                      : bank == kGiven     ? 1 + p.operand_count
-                      : type == kInt       ? 0
-                      : bank < kDots       ? p.gradient_count
-                                           : 1;
-    return {bank, next(0, slots - 1)};
+    require(allowed >> bank & 1, "uses a bank that its stage lacks");
+    return {bank, next(0, (type == kInt ? own.ints : own.floats)[bank] - 1)};
 }
 
 void ProgramReader::match_compiled(bool backward) const {

@@ -14,8 +14,6 @@ constexpr Index kBlock = 256 / sizeof(T);
 // The numbers in a full slot.
 template <class T>
 constexpr Index kSlot = kMostRows * kLanes<T>;
-// The rows that the interpreter holds in registers, with a quarter of those left to work in.
-constexpr int kLongBundle = kRegisters * 3 / 4;
 
 template <class T>
 ARRAYATTN_INLINE Bank<T> shifted(Bank<T> x, Index by, Index step) {

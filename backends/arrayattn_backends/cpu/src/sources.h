@@ -45,15 +45,15 @@ public:
     bool is_matrix() const { return is_matrix_; }
     Matrix<T> as_matrix() const { return {reinterpret_cast<T*>(data_), stride_}; }
 
-    // `to` is filled with zeros up to a whole vector.
-    ARRAYATTN_INLINE void copy_row(Index row, T* to) const {
+    // `to` is filled with zeros up to a whole vector. Its vectors start `gap` numbers apart.
+    ARRAYATTN_INLINE void copy_row(Index row, T* to, Index gap = kLanes<T>) const {
         if constexpr (!kIsDouble<T>) {
-            if (format_ == Format::kBfloat16) return widen_row<Format::kBfloat16>(row, to);
-            if (format_ == Format::kFloat16) return widen_row<Format::kFloat16>(row, to);
+            if (format_ == Format::kBfloat16) return widen_row<Format::kBfloat16>(row, to, gap);
+            if (format_ == Format::kFloat16) return widen_row<Format::kFloat16>(row, to, gap);
         }
         const T* const from = as_matrix()[row];
-        for (Index c = 0; c < width; c += kLanes<T>) {
-            store(to + c, load_first(from + c * step_, step_, width - c, T(0)));
+        for (Index c = 0; c < width; c += kLanes<T>, to += gap) {
+            store(to, load_first(from + c * step_, step_, width - c, T(0)));
         }
     }
 
@@ -67,17 +67,17 @@ private:
     Index size() const { return format_ == Format::kWorking ? sizeof(T) : 2; }
 
     template <Format kFormat>
-    ARRAYATTN_INLINE void widen_row(Index row, float* to) const {
+    ARRAYATTN_INLINE void widen_row(Index row, float* to, Index gap) const {
         const std::uint16_t* const from = reinterpret_cast<std::uint16_t*>(data_) + row * stride_;
         Index c = 0;
-        for (Halves x; step_ == 1 && c + kLanes<T> <= width; c += kLanes<T>) {
+        for (Halves x; step_ == 1 && c + kLanes<T> <= width; c += kLanes<T>, to += gap) {
             std::memcpy(&x, from + c, sizeof x);
-            store(to + c, from_halves<kFormat>(x));
+            store(to, from_halves<kFormat>(x));
         }
-        for (; c < width; c += kLanes<T>) {
+        for (; c < width; c += kLanes<T>, to += gap) {
             Halves x{};
             for (Index l = 0; l < smaller(width - c, kLanes<T>); ++l) x[l] = from[(c + l) * step_];
-            store(to + c, from_halves<kFormat>(x));
+            store(to, from_halves<kFormat>(x));
         }
     }
 

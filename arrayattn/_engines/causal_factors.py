@@ -1,0 +1,136 @@
+"""Causal AGF and causal linear attention, as rules of the recurrent engine.
+
+The state sums exp(logit − peak)·v over the keys so far, with a peak and a total for each feature
+carried beside it. The peak only keeps exponents small, so it can rise in steps, and then the state
+hardly ever has to decay.
+"""
+
+from functools import lru_cache, partial
+from typing import Any
+
+from arrayattn._engines import factors
+from arrayattn._rules.state_recording import recurrence_of
+from arrayattn._rules.state_tracing import StateNamespace, trace_state
+from arrayattn._rules.tape import Traced
+from arrayattn_backends.formulas.graph import Operand
+from arrayattn_backends.formulas.recurrence import Basis, Recurrence
+from arrayattn_backends.problems import (
+    Array,
+    Factorised,
+    FactorisedGradients,
+    Recurrent,
+    StateCotangents,
+    Summary,
+)
+from arrayattn_backends.protocols import RecurrentKernel
+
+_PEAK_STEP = 16.0
+
+
+def _rule(
+    xp: Any,
+    state: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    polynomials: Basis | None,
+    s: Array = None,
+    theta: Array = None,
+    live: Array = None,
+) -> tuple[Array, Array]:
+    logits = k
+    if polynomials is None:
+        logits = xp._with_slope(factors.log_feature(xp, k), k, factors.log_feature_slope(xp, k))
+    if live is not None:
+        logits, v = xp.where(live, logits, -xp.inf), xp.where(live, v, 0.0)
+    level = _PEAK_STEP * xp.floor(logits * (1 / _PEAK_STEP) + 0.5)
+    earlier = xp.earlier_peak(level)
+    peak = xp.maximum(earlier, level)
+    key = xp.exp(logits - peak)
+    total = xp.running_total(earlier - peak, key)
+    state = xp.exp(earlier - peak)[:, None] * state + xp.outer(key, v)
+    if polynomials is None:
+        left = factors.linear_left(xp, q, peak, total)
+    else:
+        left = factors.graph_filter_left(xp, q, s, theta, polynomials, total)
+    return state, left.value @ state
+
+
+class _OwnNamespace(StateNamespace):
+    """With the scans of `graph.ACROSS`, and what `factors` asks of an array library."""
+
+    def earlier_peak(self, x: Traced) -> Traced:
+        return self._apply("earlier_peak", x)
+
+    def running_total(self, g: Traced, x: Traced) -> Traced:
+        return self._apply("running_total", g, x)
+
+    def series(self, table: Traced, x: Traced) -> Traced:
+        return self._apply("series", table, x)
+
+    def zero_row(self, x: Traced) -> float:
+        return 0.0
+
+    def sum(self, x: Any, /, axis: int | None = None, keepdims: bool = False) -> Traced:
+        return super().sum(x, axis)
+
+    def max(self, x: Traced, axis: int, keepdims: bool) -> Traced:
+        return self._apply("largest", x)
+
+    def softmax(self, x: Traced, axis: int) -> Traced:
+        powers = self.exp(x - self.max(x, axis, True))
+        found: Traced = powers * (1 / self.sum(powers))
+        return found
+
+    def sigmoid(self, x: Traced) -> Traced:
+        small = self.exp(-abs(x))
+        upper = 1 / (1 + small)
+        lower = small * upper
+        return self._with_slope(self.where(x < 0, lower, upper), x, lower * upper)
+
+
+@lru_cache(maxsize=64)
+def causal_formula(polynomials: Basis | None, is_masked: bool) -> Recurrence:
+    operands = [Operand("s", "like_k", "float"), Operand("theta", "head", "float")]
+    operands = operands * (polynomials is not None) + [Operand("live", "token", "bool")] * is_masked
+    name = "linear_attention" if polynomials is None else "agf_attention"
+    kinds = {x.name: x.kind for x in operands}
+    recording = trace_state(partial(_rule, polynomials=polynomials), name, kinds, _OwnNamespace)
+    return recurrence_of(recording.as_text(), tuple(operands), polynomials or ())
+
+
+def as_recurrent(problem: Factorised) -> Recurrent:
+    q, k, v, graph_filter, _, key_mask, past, segments = problem
+    operands = () if graph_filter is None else graph_filter[:2]
+    if key_mask is not None:  # unlike the engine's own mask, it leaves the token's query
+        operands = (*operands, key_mask[:, None, :])
+    formula = causal_formula(graph_filter and graph_filter.recurrence, key_mask is not None)
+    initial = past and (past.values, past.peak, past.total)
+    return Recurrent(
+        q, k, v, formula, operands, q.shape[1], k.shape[1], initial, True, None, segments
+    )
+
+
+class CausalFactors:
+    """A kernel of the recurrent engine, as one for causal `Factorised` problems."""
+
+    compiled_on_use, engines = False, (Factorised,)
+
+    def __init__(self, kernel: RecurrentKernel) -> None:
+        self.kernel, self.name = kernel, kernel.name
+
+    def refusal(self, problem: Factorised) -> str | None:
+        return self.kernel.refusal(problem)
+
+    def factorised_forward(self, problem: Factorised) -> tuple[Array, Summary]:
+        out, (values, peak, total) = self.kernel.recurrent_forward(as_recurrent(problem))
+        return out, Summary(peak, total, values)
+
+    def factorised_backward(
+        self, problem: Factorised, summary: Summary, cotangent: Array
+    ) -> FactorisedGradients:
+        names = FactorisedGradients._fields[: 3 if problem.filter is None else 5]
+        cotangents = StateCotangents(cotangent, None, frozenset(names))
+        found = self.kernel.recurrent_backward(as_recurrent(problem), cotangents)
+        return FactorisedGradients(*(found[name] for name in names))

@@ -1,0 +1,367 @@
+"""The algebra of a state rule: its matrices as symbolic sums, and the step that they come to.
+
+Every matrix is diag(factor)·S + Σ x·yᵀ, with S the old state. Where each y is affine in S, that is
+the engine's step, whatever the body looked like.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from arrayattn._rules.tape import RuleError, Tape, Traced
+from arrayattn_backends.formulas.graph import AXES
+
+Change = Callable[[Traced], Traced]
+
+NOT_AFFINE = "the new state must be affine in the old one"
+VALUE_AXIS = (
+    "it scales the state along the value axis, where the engine can scale only along the key axis. "
+    'Decay with xp.exp(g)[:, None] * state, where g is a "like_k" operand. In NumPy a vector '
+    "without [:, None] runs along the values"
+)
+
+
+class Outer(NamedTuple):
+    x: Traced  # like k, or a number for each row
+    y: Traced  # likewise for the columns
+    line: str  # the user's, for an error that shows only later
+
+
+class Sum(NamedTuple):
+    """diag(factor)·S + Σ x·yᵀ. A square matrix, whose columns are like k, has I in place of S."""
+
+    factor: Traced | None
+    outers: tuple[Outer, ...]
+    columns: str  # their axis, or "token" while every column is the same
+    line: str = ""  # where the factor last changed
+
+    def mapped(self, of_factor: Change, of_x: Change, of_y: Change, line: str) -> "Sum":
+        factor = None if self.factor is None else of_factor(self.factor)
+        outers = tuple(Outer(of_x(x), of_y(y), own) for x, y, own in self.outers)
+        return Sum(factor, outers, self.columns, line)
+
+
+class Write(NamedTuple):
+    key: Traced
+    value: Traced
+    feedback: Traced | None
+
+
+def axis_of(x: Traced) -> str:
+    return x._node.scope if x._node.scope in AXES else "token"
+
+
+def constant_of(x: Traced) -> float | None:
+    return float(x._node.value) if x._node.op == "constant" else None
+
+
+def same(x: Traced) -> Traced:
+    return x
+
+
+class Algebra:
+    """Works on a tape's values. A read of a matrix stays one step until the new state is known."""
+
+    def __init__(self, tape: Tape) -> None:
+        self.tape, self.apply = tape, tape.apply
+        self.one, self.zero = tape.traced(1.0), tape.traced(0.0)
+        self.reads: list[tuple[Traced, Sum]] = []
+        self._reads_state: dict[int, bool] = {}
+
+    def parts(self, x: Traced) -> tuple[str, list[Traced]]:
+        """The operation that made x, and its arguments."""
+        op, *args = x._step
+        if op in ("constant", "operand", "width", "read"):
+            return op, []
+        values = list(self.tape.values.values())
+        return op, [values[index] for index in args]
+
+    def reads_state(self, x: Traced) -> bool:
+        if x._index not in self._reads_state:
+            op, args = self.parts(x)
+            self._reads_state[x._index] = op == "read" or any(map(self.reads_state, args))
+        return self._reads_state[x._index]
+
+    def factored(self, x: Traced) -> tuple[Traced, Traced]:
+        """x as a number times the rest."""
+        op, args = self.parts(x)
+        if axis_of(x) == "token":
+            return x, self.one
+        if op == "negative":
+            number, rest = self.factored(args[0])
+            return self.times(self.tape.traced(-1.0), number), rest
+        if op == "multiply":
+            for number, vector in (args, args[::-1]):
+                if axis_of(number) == "token":
+                    inner, rest = self.factored(vector)
+                    return self.times(number, inner), rest
+        return self.one, x
+
+    def times(self, a: Traced, b: Traced) -> Traced:
+        if constant_of(a) == 1 or constant_of(b) == 1:
+            return self.as_float(b if constant_of(a) == 1 else a)
+        return self.apply("multiply", self.as_float(a), b)
+
+    def as_float(self, x: Traced) -> Traced:
+        """Two conditions would otherwise add up as `or` does."""
+        return x if x._node.type == "float" else self.apply("as_float", x)
+
+    def scaled(self, a: Traced, b: Traced) -> Traced:
+        """a·b, with the numbers multiplied first, since a vector costs more."""
+        (first, x), (second, y) = self.factored(a), self.factored(b)
+        return self.times(self.times(first, second), self.times(x, y))
+
+    def total(self, terms: Iterable[Traced | None]) -> Traced | None:
+        found = None
+        for x in terms:
+            if x is not None:
+                found = x if found is None else self.apply("add", self.as_float(found), x)
+        return found
+
+    def dot(self, a: Traced, b: Traced, axis: str = "like_k") -> Traced:
+        return self.apply(f"sum_{axis}", self.times(a, b))
+
+    def plus(self, a: Sum, b: Sum, line: str) -> Sum:
+        if len({a.columns, b.columns} - {"token"}) > 1:
+            raise RuleError("it adds a (D, D) matrix to a (D, Dv) one")
+        columns = a.columns if a.columns != "token" else b.columns
+        if a.factor is None or b.factor is None:
+            line = a.line if b.factor is None else b.line
+        return Sum(self.total([a.factor, b.factor]), a.outers + b.outers, columns, line)
+
+    def product(self, a: Sum, b: Sum, line: str) -> Sum:
+        """Element by element."""
+        if len({a.columns, b.columns} - {"token"}) > 1:
+            raise RuleError("it multiplies a (D, D) matrix by a (D, Dv) one, element by element")
+        a, b = (b, a) if b.factor is not None else (a, b)
+        if b.factor is not None:
+            raise RuleError(f"it multiplies the state by itself, but {NOT_AFFINE}")
+        found = Sum(None, (), a.columns if a.columns != "token" else b.columns)
+        for x, y, _ in b.outers:
+            if a.factor is not None and a.columns == axis_of(y) == "like_v":
+                raise RuleError(VALUE_AXIS)
+            factor = None if a.factor is None else self.times(self.times(x, y), a.factor)
+            outers = tuple(
+                Outer(self.scaled(x, own.x), self.times(y, own.y), own.line) for own in a.outers
+            )
+            if a.columns == "token" or axis_of(y) in AXES:
+                outers = tuple(own._replace(line=line) for own in outers)
+            found = self.plus(found, Sum(factor, outers, found.columns, line), line)
+        return found
+
+    def chosen(self, condition: Traced, a: Sum, b: Sum, line: str) -> Sum:
+        """`where`, for a condition on whole rows."""
+
+        def only(matrix: Sum, is_first: bool) -> Sum:
+            def keep(x: Traced) -> Traced:
+                return self.apply("where", condition, *[x, self.zero][:: 1 if is_first else -1])
+
+            # Both sides, or NaN in a branch that is not taken would meet a zero.
+            return matrix.mapped(same, keep, keep if axis_of(condition) == "token" else same, line)
+
+        def key(outer: Outer) -> tuple[int, int]:
+            return outer.x._index, outer.y._index
+
+        shared, others = [], list(b.outers)
+        for outer in a.outers:
+            if key(outer) in map(key, others):
+                shared.append(others.pop([*map(key, others)].index(key(outer))))
+        own = list(a.outers)
+        for outer in shared:
+            own.pop([*map(key, own)].index(key(outer)))
+        found = self.plus(
+            only(Sum(None, tuple(own), a.columns), True),
+            only(Sum(None, tuple(others), b.columns), False),
+            line,
+        )
+        factors = [self.zero if x.factor is None else x.factor for x in (a, b)]
+        factor = None
+        if a.factor is not None or b.factor is not None:
+            is_same = factors[0] is factors[1]
+            factor = factors[0] if is_same else self.apply("where", condition, *factors)
+        return Sum(factor, (*shared, *found.outers), found.columns, line)
+
+    def read(self, vector: Traced, matrix: Sum) -> Traced:
+        """vectorᵀ·matrix."""
+        if matrix.factor is None or matrix.columns == "like_k":
+            return self._expanded(vector, matrix, same)
+        if self.reads_state(vector) or self.reads_state(matrix.factor):
+            raise RuleError(
+                "it reads the state with a vector that depends on the state. Read with the "
+                "token's own vectors, and scale what comes out"
+            )
+        return self._read_step(vector, matrix)
+
+    def _read_step(self, vector: Traced, matrix: Sum) -> Traced:
+        places = [n for n, (x, m) in enumerate(self.reads) if x is vector and is_same(m, matrix)]
+        if not places:
+            self.reads.append((vector, matrix))
+        return self.tape.input("read", [*places, len(self.reads) - 1][0], "float", "like_v")
+
+    def _expanded(self, vector: Traced, matrix: Sum, read_old: Change) -> Traced:
+        terms = [self.times(self.dot(vector, x), y) for x, y, _ in matrix.outers]
+        if matrix.factor is not None:
+            terms.append(read_old(self.scaled(vector, matrix.factor)))
+        found = self.total(terms)
+        assert found is not None
+        if matrix.columns in AXES and axis_of(found) == "token":
+            return self.apply(f"spread_{matrix.columns}", found)
+        return found
+
+    def left_product(self, square: Sum, matrix: Sum, line: str) -> Sum:
+        """square @ matrix."""
+        outers = tuple(Outer(x, self.read(y, matrix), line) for x, y, _ in square.outers)
+        found = Sum(None, outers, matrix.columns)
+        if square.factor is None:
+            return found
+        rows = Sum(None, (Outer(square.factor, self.one, line),), "token")
+        return self.plus(self.product(matrix, rows, line), found, line)
+
+    def of_either_state(self, x: Traced, old: Sum, new: Sum) -> Traced:
+        """x, with every read one of the old state or of the new."""
+        done: dict[int, Traced] = {}
+
+        def visit(x: Traced) -> Traced:
+            if x._index not in done:
+                op, args = self.parts(x)
+                if op == "read":
+                    done[x._index] = of_read(x, *self.reads[x._step[1]])
+                else:
+                    done[x._index] = self.apply(op, *map(visit, args)) if self.reads_state(x) else x
+            return done[x._index]
+
+        def of_read(x: Traced, vector: Traced, matrix: Sum) -> Traced:
+            if is_same(matrix, old) or is_same(matrix, new):
+                return x
+            return visit(self._expanded(vector, matrix, lambda y: self._read_step(y, old)))
+
+        return visit(x)
+
+    def writes(self, state: Sum) -> list[Write]:
+        """One for each key that differs by more than a number."""
+        by_key: dict[int, tuple[Traced, list[tuple[Traced | None, Traced | None]]]] = {}
+        for x, y, line in state.outers:
+            number, key = self.factored(x)
+            try:
+                if self.reads_state(key):
+                    raise RuleError(f"a key depends on the state, but {NOT_AFFINE}")
+                split = _Splitter(self).split(self.times(number, y))
+            except RuleError as error:
+                raise RuleError(f"{error}{line}") from None
+            by_key.setdefault(key._index, (key, []))[1].append(split)
+        writes = []
+        for key, parts in by_key.values():
+            value, feedback = (self.total(x) for x in zip(*parts, strict=True))
+            writes.append(Write(key, self.zero if value is None else value, feedback))
+        return writes
+
+    def log_decay(self, state: Sum) -> Traced | None:
+        """The logarithm of the state's factor, or None if that is one."""
+        factor = self.zero if state.factor is None else state.factor
+        if self.reads_state(factor):
+            raise RuleError(f"the decay depends on the state, but {NOT_AFFINE}{state.line}")
+        return None if constant_of(factor) == 1 else self._log(factor, state.line)
+
+    def _log(self, x: Traced, line: str) -> Traced:
+        (op, args), value = self.parts(x), constant_of(x)
+        if value is not None and 0 <= value < math.inf:
+            return self.tape.traced(math.log(value) if value else -math.inf)
+        if op == "exp":
+            return self.as_float(args[0])
+        if op == "where":
+            return self.apply(op, args[0], *(self._log(y, line) for y in args[1:]))
+        if op in ("pow", "sqrt"):
+            return self.times(
+                args[1] if op == "pow" else self.tape.traced(0.5), self._log(args[0], line)
+            )
+        if op in _LOGARITHMS:
+            return self.apply(_LOGARITHMS[op], *(self._log(y, line) for y in args))
+        if op.startswith("spread") or op == "as_float":
+            return self._log(args[0], line)
+        raise RuleError(
+            "the state's decay must be xp.exp(...) or a positive constant, so that it is known "
+            "not to be negative. For a factor x, write xp.exp(xp.log(x)), or pass its logarithm "
+            f"g and write xp.exp(g){line}"
+        )
+
+
+_LOGARITHMS = {"multiply": "add", "divide": "subtract", "add": "logaddexp"}
+
+
+def is_same(a: Sum, b: Sum) -> bool:
+    def steps(x: Sum) -> list[int | None]:
+        factor = None if x.factor is None else x.factor._index
+        return [factor, *(y._index for outer in x.outers for y in outer[:2])]
+
+    return steps(a) == steps(b)
+
+
+_Split = tuple[Traced | None, Traced | None]
+
+
+class _Splitter:
+    """Writes a vector like v as value + feedbackᵀ·S. None stands for zero."""
+
+    def __init__(self, algebra: Algebra) -> None:
+        self.algebra = algebra
+        self.done: dict[int, _Split] = {}
+
+    def split(self, y: Traced) -> _Split:
+        if y._index not in self.done:
+            self.done[y._index] = self._split(y) if self.algebra.reads_state(y) else (y, None)
+        return self.done[y._index]
+
+    def _split(self, y: Traced) -> _Split:
+        algebra = self.algebra
+        op, args = algebra.parts(y)
+        varies = [algebra.reads_state(x) for x in args]
+        minus_one = algebra.tape.traced(-1.0)
+        if op == "read":
+            vector, matrix = algebra.reads[y._step[1]]
+            assert matrix.factor is not None
+            if any(algebra.reads_state(x) for x, _, _ in matrix.outers):
+                raise RuleError(f"a key depends on the state, but {NOT_AFFINE}")
+            parts = [self._scaled(algebra.dot(vector, x), y) for x, y, _ in matrix.outers]
+            return self._sum([(None, algebra.scaled(vector, matrix.factor)), *parts])
+        if op in ("add", "subtract"):
+            sign = algebra.one if op == "add" else minus_one
+            return self._sum([self.split(args[0]), self._scaled(sign, args[1])])
+        if op == "negative":
+            return self._scaled(minus_one, args[0])
+        if op == "multiply" and not all(varies):
+            return self._scaled(*(args[::-1] if varies[0] else args))
+        if op == "divide" and not varies[1]:
+            return self._scaled(algebra.apply(op, algebra.one, args[1]), args[0])
+        if op == "where" and not varies[0]:
+            self._require_number(args[0])
+            value, feedback = (
+                algebra.apply(op, args[0], *(algebra.zero if x is None else x for x in pair))
+                for pair in zip(*map(self.split, args[1:]), strict=True)
+            )
+            return value, feedback
+        what = "mixes the state's columns" if op.startswith("sum") else f"takes {op} of a read"
+        raise RuleError(
+            f"a write {what}, but {NOT_AFFINE}, column by column. The nearest form is "
+            "xp.outer(k, beta * (v - k @ state)), with anything else applied to v or to the output"
+        )
+
+    def _require_number(self, x: Traced) -> None:
+        if axis_of(x) != "token":
+            raise RuleError(
+                "a write weighs what it read by a vector like v, so each column of the state "
+                "would change in its own way. Weigh the read by a number or the key by a "
+                '"like_k" vector, as in xp.outer(k, w * v - (b * k) @ state)'
+            )
+
+    def _scaled(self, number: Traced, y: Traced) -> _Split:
+        value, feedback = self.split(y)
+        if feedback is not None:
+            self._require_number(number)
+        value, feedback = (
+            None if x is None else self.algebra.scaled(number, x) for x in (value, feedback)
+        )
+        return value, feedback
+
+    def _sum(self, parts: list[_Split]) -> _Split:
+        value, feedback = (self.algebra.total(x) for x in zip(*parts, strict=True))
+        return value, feedback

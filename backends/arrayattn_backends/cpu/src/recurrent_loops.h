@@ -1,0 +1,324 @@
+// The recurrent engine's inner loops. Each takes a part of a state through a chunk, token by token.
+//
+// A state's gradient takes the same steps in reverse, reading where the state wrote and writing
+// where it read. So do both once they are transposed. A *link* says which vectors a tap then uses.
+#pragma once
+
+#include "recurrent_memory.h"
+
+namespace arrayattn {
+namespace {
+
+// `by_row` has a number for each row of the state. `in_lanes` is written to the state or, with
+// `addend` if there is one, read from it.
+template <class T>
+struct Link {
+    Slot<T> by_row, in_lanes, addend;
+};
+
+template <class T>
+struct Walk {
+    Link<T> links[kMoments][kMostTaps];
+    int count[kMoments];
+    Index tokens, rows;
+    const bool* applies;  // null if the state never decays
+    Slot<T> factor;
+    Upcoming* upcoming;
+    Index lines_a_token;
+
+    void add(int moment, Link<T> link) { links[moment][count[moment]++] = link; }
+};
+
+constexpr Index kTokensPerAsking = 4;  // for upcoming memory
+
+template <class T>
+constexpr int kTall = kRegisters / 4 < kLanes<T> ? kRegisters / 4 : kLanes<T>;
+
+// A few rows of a strip, in registers. It serves wherever all writes are known beforehand.
+template <class T, int kWide>
+struct Tile {
+    using V = Vec<T>;
+    static constexpr int kRows = kTall<T>;
+    static constexpr Index kSize = kRows * kWide * kLanes<T>;
+
+    V x[kRows][kWide];
+
+    template <class Visit>
+    ARRAYATTN_INLINE void each(Visit visit) {
+        ARRAYATTN_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+            ARRAYATTN_UNROLL
+            for (int w = 0; w < kWide; ++w) visit(x[r][w], r, w, (r * kWide + w) * kLanes<T>);
+        }
+    }
+    ARRAYATTN_INLINE void fetch(const T* from) {
+        each([&](V& own, int, int, Index at) { own = load(from + at); });
+    }
+    ARRAYATTN_INLINE void put(T* to) {
+        each([&](V& own, int, int, Index at) { store(to + at, own); });
+    }
+    ARRAYATTN_INLINE void write(const T* by_row, const T* in_lanes, Index stride) {
+        V y[kWide];
+        ARRAYATTN_UNROLL
+        for (int w = 0; w < kWide; ++w) y[w] = load(in_lanes + w * stride);
+        each([&](V& own, int r, int w, Index) { own = multiply_add(V(by_row[r]), y[w], own); });
+    }
+    // The sum over the rows of the tile times other(r, at).
+    template <class Other>
+    ARRAYATTN_INLINE void contract(T* to, Index stride, bool adds, Other other) {
+        V sums[2][kWide];
+        ARRAYATTN_UNROLL
+        for (int w = 0; w < kWide; ++w) sums[0][w] = adds ? load(to + w * stride) : V(0);
+        each([&](V& own, int r, int w, Index at) {
+            V& sum = sums[r % 2][w];
+            sum = r == 1 ? own * other(r, at) : multiply_add(own, other(r, at), sum);
+        });
+        ARRAYATTN_UNROLL
+        for (int w = 0; w < kWide; ++w) store(to + w * stride, sums[0][w] + sums[1][w]);
+    }
+    ARRAYATTN_INLINE void read(const T* by_row, T* to, Index stride, bool adds) {
+        contract(to, stride, adds, [&](int r, Index) { return V(by_row[r]); });
+    }
+    template <bool kInLanes>
+    ARRAYATTN_INLINE void decay(const T* factor, Index stride) {
+        each([&](V& own, int r, int w, Index) {
+            own = own * (kInLanes ? load(factor + w * stride) : V(factor[r]));
+        });
+    }
+};
+
+// A walk's vectors for one tile. A count of kNone is known only at run time.
+template <class T, int kCount>
+struct TileLinks {
+    static constexpr int kRoom = kCount == kNone ? kMostTaps : kCount ? kCount : 1;
+
+    const T* by_row[kRoom];
+    T* in_lanes[kRoom];
+    int own_count;
+
+    ARRAYATTN_INLINE TileLinks(const Walk<T>& walk, int moment, Index row, Index panel)
+        : own_count(walk.count[moment]) {
+        for (int n = 0; n < count(); ++n) {
+            by_row[n] = walk.links[moment][n].by_row.feature(row);
+            in_lanes[n] = walk.links[moment][n].in_lanes.at(panel, 0);
+        }
+    }
+    ARRAYATTN_INLINE int count() const { return kCount == kNone ? own_count : kCount; }
+
+    template <bool kWrites, class AnyTile>
+    ARRAYATTN_INLINE void apply(AnyTile& tile, Index at, Index stride, bool adds) const {
+        for (int n = 0; n < count(); ++n) {
+            if (kWrites) tile.write(by_row[n] + at, in_lanes[n] + at, stride);
+            if (!kWrites) tile.read(by_row[n] + at, in_lanes[n] + at, stride, adds);
+        }
+    }
+};
+
+// Where a tile is, and what else its walk is to do.
+template <class T>
+struct TileWork {
+    T* state;
+    Index row, panel, stride;  // the stride of every vector in the lanes
+    T* history;                // the state before each token's writes, for the decay's gradient
+    T* d_decay;
+    bool keeps_state;
+};
+
+template <int kWide, bool kForward, bool kTransposed, int kFirst, int kOthers, class T>
+ARRAYATTN_LOOP void walk_tile(const Walk<T>& walk, const TileWork<T>& work) {
+    const TileLinks<T, kFirst> before(walk, kBefore, work.row, work.panel);
+    const TileLinks<T, kOthers> writes(walk, kWrite, work.row, work.panel);
+    const TileLinks<T, kOthers> after(walk, kAfter, work.row, work.panel);
+    const T* const factor = kTransposed ? walk.factor.at(work.panel, 0) : walk.factor.feature(work.row);
+    const auto [state, row, panel, stride, history, d_decay, keeps_state] = work;
+    const Index tokens = walk.tokens, factor_stride = walk.factor.stride;
+    const bool *const applies = walk.applies, adds = row > 0;
+    Upcoming& upcoming = *walk.upcoming;
+    const Index lines = walk.lines_a_token * kTokensPerAsking;
+    Tile<T, kWide> tile;
+    tile.fetch(state);
+    for (Index n = 0; n < tokens; ++n) {
+        const Index t = kForward ? n : tokens - 1 - n, at = t * kLanes<T>;
+        if (n % kTokensPerAsking == 0) upcoming.ask(lines);
+        if constexpr (kForward) {
+            before.template apply<false>(tile, at, stride, adds);
+            if (applies && applies[t]) tile.template decay<kTransposed>(factor + at, factor_stride);
+            if (kTransposed && history) tile.put(history + t * tile.kSize);
+            writes.template apply<true>(tile, at, stride, adds);
+            after.template apply<false>(tile, at, stride, adds);
+        } else {
+            after.template apply<true>(tile, at, stride, adds);
+            writes.template apply<false>(tile, at, stride, adds);
+            if (kTransposed && history) {
+                const T* const own = history + t * tile.kSize;
+                tile.contract(d_decay + at, stride, adds, [own](int, Index i) { return load(own + i); });
+            }
+            if (applies && applies[t]) tile.template decay<kTransposed>(factor + at, factor_stride);
+            before.template apply<true>(tile, at, stride, adds);
+        }
+    }
+    if (keeps_state) tile.put(state);
+}
+
+// One write and one read after it are what most rules have, with or without feedback.
+template <int kWide, bool kForward, bool kTransposed, class T>
+ARRAYATTN_INLINE void walk_any_tile(const Walk<T>& walk, const TileWork<T>& work) {
+    if (walk.count[kWrite] == 1 && walk.count[kAfter] == 1) {
+        if (walk.count[kBefore] == 0) return walk_tile<kWide, kForward, kTransposed, 0, 1>(walk, work);
+        if (kTransposed && walk.count[kBefore] == 1) {
+            return walk_tile<kWide, kForward, kTransposed, kTransposed, 1>(walk, work);
+        }
+    }
+    walk_tile<kWide, kForward, kTransposed, kNone, kNone>(walk, work);
+}
+
+// Adds a chunk's writes to a tile as one sum, so that a long sequence loses little to rounding.
+template <int kWide, bool kForward, class T>
+ARRAYATTN_LOOP void add_writes(const Walk<T>& walk, const TileWork<T>& work) {
+    Tile<T, kWide> sum;
+    sum.each([](Vec<T>& own, int, int, Index) { own = Vec<T>(0); });
+    const Index stride = work.stride, end = walk.tokens * kLanes<T>;
+    for (int moment = 0; moment < kMoments; ++moment) {
+        for (int n = 0; (moment == kWrite) == kForward && n < walk.count[moment]; ++n) {
+            const T* const by_row = walk.links[moment][n].by_row.feature(work.row);
+            const T* const in_lanes = walk.links[moment][n].in_lanes.at(work.panel, 0);
+            for (Index at = 0; at < end; at += kLanes<T>) {
+                if (at % (kTokensPerAsking * kLanes<T>) == 0) {
+                    walk.upcoming->ask(walk.lines_a_token * kTokensPerAsking);
+                }
+                sum.write(by_row + at, in_lanes + at, stride);
+            }
+        }
+    }
+    sum.each([&](Vec<T>& own, int, int, Index at) { add_to(work.state + at, own); });
+}
+
+// Where a write waits for a read, a whole strip takes each token in turn, from the cache. Up to two
+// writes and the two reads that follow them share one pass over it.
+template <class T, int kWide>
+class StripWalk {
+public:
+    StripWalk(const Walk<T>& walk, T* state, Index panel)
+        : walk_(walk), state_(state), panel_(panel) {}
+
+    template <bool kForward>
+    ARRAYATTN_LOOP void run() {
+        for (Index n = 0; n < walk_.tokens; ++n) {
+            const Index t = kForward ? n : walk_.tokens - 1 - n;
+            walk_.upcoming->ask(walk_.lines_a_token);
+            take<!kForward>(kForward ? kBefore : kAfter, t);
+            if (kForward) decay(t);
+            take<kForward>(kWrite, t);
+            if (!kForward) decay(t);
+            take<!kForward>(kForward ? kAfter : kBefore, t);
+        }
+        finish();
+    }
+
+private:
+    using V = Vec<T>;
+
+    struct Pending {
+        const T *by_row, *addend;
+        T* in_lanes;
+    };
+
+    template <bool kWrites>
+    ARRAYATTN_INLINE void take(int moment, Index t) {
+        for (int n = 0; n < walk_.count[moment]; ++n) {
+            const Link<T>& link = walk_.links[moment][n];
+            if (kWrites ? reads_ > 0 || writes_ == 2 : reads_ == 2) finish();
+            (kWrites ? to_write_[writes_++] : to_read_[reads_++]) = Pending{
+                link.by_row.at(0, t), link.addend.data ? link.addend.at(panel_, t) : nullptr,
+                link.in_lanes.at(panel_, t)};
+            row_stride_ = link.by_row.stride, stride_ = link.in_lanes.stride;
+        }
+    }
+
+    // It joins the writes that follow it.
+    ARRAYATTN_INLINE void decay(Index t) {
+        if (!walk_.applies || !walk_.applies[t]) return;
+        finish();
+        factor_ = walk_.factor.at(0, t);
+    }
+
+    ARRAYATTN_INLINE void finish() {
+        factor_ ? with_writes<true>() : with_writes<false>();
+        writes_ = reads_ = 0, factor_ = nullptr;
+    }
+    template <bool kDecays>
+    ARRAYATTN_INLINE void with_writes() {
+        if (writes_ == 0) return with_reads<kDecays, 0>();
+        writes_ == 1 ? with_reads<kDecays, 1>() : with_reads<kDecays, 2>();
+    }
+    template <bool kDecays, int kWrites>
+    ARRAYATTN_INLINE void with_reads() {
+        if (reads_ > 0) return reads_ == 1 ? pass<kDecays, kWrites, 1>() : pass<kDecays, kWrites, 2>();
+        if (kDecays || kWrites) pass<kDecays, kWrites, 0>();
+    }
+
+    template <bool kDecays, int kWrites, int kReads>
+    __attribute__((noinline)) void pass() const {
+        // Two sums for each read, or each step would wait for the last.
+        V written[2][kWide], sums[2][2][kWide];
+        const T *keys[2], *queries[2], *factor = factor_;
+        ARRAYATTN_UNROLL
+        for (int n = 0; n < 2; ++n) {
+            if (n < kWrites) keys[n] = to_write_[n].by_row;
+            if (n < kReads) queries[n] = to_read_[n].by_row;
+            ARRAYATTN_UNROLL
+            for (int w = 0; w < kWide; ++w) {
+                if (n < kWrites) written[n][w] = load(to_write_[n].in_lanes + w * stride_);
+                sums[n][0][w] = sums[n][1][w] = V(0);
+            }
+        }
+        T* row = state_;
+        const Index row_stride = row_stride_, factor_stride = walk_.factor.stride;
+        for (Index at = 0, left = walk_.rows; left > 0; left -= kLanes<T>) {
+            ARRAYATTN_UNROLL
+            for (int r = 0; r < kLanes<T>; ++r, row += kWide * kLanes<T>) {
+                V key[2], query[2];
+                const V fade(kDecays ? factor[r] : 1);
+                ARRAYATTN_UNROLL
+                for (int n = 0; n < 2; ++n) {
+                    if (n < kWrites) key[n] = V(keys[n][at + r]);
+                    if (n < kReads) query[n] = V(queries[n][at + r]);
+                }
+                ARRAYATTN_UNROLL
+                for (int w = 0; w < kWide; ++w) {
+                    V x = load(row + w * kLanes<T>);
+                    if (kDecays) x = rounded(x * fade);
+                    ARRAYATTN_UNROLL
+                    for (int n = 0; n < kWrites; ++n) x = multiply_add(key[n], written[n][w], x);
+                    if (kDecays || kWrites) store(row + w * kLanes<T>, x);
+                    ARRAYATTN_UNROLL
+                    for (int n = 0; n < kReads; ++n) {
+                        sums[n][r % 2][w] = multiply_add(query[n], x, sums[n][r % 2][w]);
+                    }
+                }
+            }
+            at += row_stride;
+            if (kDecays) factor += factor_stride;
+        }
+        ARRAYATTN_UNROLL
+        for (int n = 0; n < kReads; ++n) {
+            ARRAYATTN_UNROLL
+            for (int w = 0; w < kWide; ++w) {
+                V sum = sums[n][0][w] + sums[n][1][w];
+                if (to_read_[n].addend) sum = sum + load(to_read_[n].addend + w * stride_);
+                store(to_read_[n].in_lanes + w * stride_, sum);
+            }
+        }
+    }
+
+    const Walk<T>& walk_;
+    T* const state_;
+    const Index panel_;
+    Pending to_write_[2], to_read_[2];
+    int writes_ = 0, reads_ = 0;
+    const T* factor_ = nullptr;
+    Index row_stride_ = 0, stride_ = 0;
+};
+
+}  // namespace
+}  // namespace arrayattn

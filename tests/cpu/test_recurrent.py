@@ -1,0 +1,98 @@
+"""The recurrent kernel on every instruction set and thread count, and with damaged programs."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+
+import arrayattn as aa
+from arrayattn._engines.causal_factors import causal_formula
+from arrayattn._mechanisms.agf import recurrence
+from arrayattn_backends.cpu import recurrent
+from arrayattn_backends.cpu.generated import COMPILED_RUNS
+from arrayattn_backends.cpu.step_program import step_program
+from tests.backends import Backend
+from tests.calls import random_call
+from tests.cpu.oracle import SEEDS, check
+from tests.libraries import LIBRARIES
+from tests.states import random_rules
+from tests.states.cases import NAMES, busy_case, case, labels
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_instruction_set(fused, instruction_set, name):
+    for dtype in ("float32", "float64"):
+        busy_case(name, 50, 37).check(fused(instruction_set), dtype)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_rules(fused, instruction_set, seed):
+    random_rules.random_call(seed).check(fused(instruction_set, threads=1 + seed % 4), "float64")
+
+
+def test_sixteen_bits_are_read_in_place(fused, instruction_set):
+    call = case("rwkv7", width=21, value_width=18).rounded("float16")
+    call.check(fused(instruction_set), "float16")
+
+
+@cache
+def one_long_head(name, packed):
+    call = case(name, 900, 40, 70, batch=1, heads=1).with_initial_state()
+    if packed:
+        call = call.but(segments=labels((1, 500, 30, 369)), key_mask=np.arange(900) % 7 > 0)
+    return call, call.run(Backend(LIBRARIES["numpy"], "portable"), "float64")
+
+
+@pytest.mark.parametrize("name", ["mamba2", "kda"])
+@pytest.mark.parametrize("packed", [False, True], ids=["whole", "packed"])
+@pytest.mark.parametrize("threads", [2, 5, 64])
+def test_threads_share_one_head(fused, name, packed, threads):
+    call, expected = one_long_head(name, packed)
+    first, second = (call.check(fused(threads=threads), expected=expected) for _ in range(2))
+    np.testing.assert_equal(first, second)
+
+
+@pytest.mark.parametrize("mechanism", ["agf", "linear"])
+def test_far_into_a_sequence(fused, mechanism):
+    """There a chunk's writes are summed apart."""
+    check(fused(), random_call(mechanism, batch=(), heads=1, length=3300, causal=True))
+
+
+@pytest.mark.parametrize("basis", [None, recurrence(None, None, 1), recurrence(1.5, -0.5, 9)])
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_our_own_rules_are_compiled_in_any_basis(basis, is_masked):
+    formula = causal_formula(basis, is_masked)
+    for wanted in (None, frozenset(x.name for x in formula.operands)):
+        fingerprints = {run.fingerprint for run in step_program(formula, wanted).runs}
+        assert fingerprints
+        assert fingerprints <= COMPILED_RUNS
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_damaged_program_is_refused_or_stays_in_bounds(fused, monkeypatch, seed):
+    """Only `make sanitize` can see a stray access that does not crash."""
+    rng, refusals = np.random.default_rng(seed), []
+
+    def damaged(formula, wanted=None):
+        program = step_program(formula, wanted)
+        field = "words" if wanted is None else rng.choice(["words", "recording"])
+        words = getattr(program, field).copy()
+        if rng.random() < 0.6:
+            words[rng.integers(len(words))] += rng.choice([-2, -1, 1, 2, 5000])
+        return program._replace(**{field: words})
+
+    fused()
+    monkeypatch.setattr(recurrent, "step_program", damaged)
+    x, call = np.ones((1, 2, 60, 5)), case(NAMES[seed % len(NAMES)])
+    calls = [
+        (call.rule, call.args.values(), {}),
+        (aa.agf_attention, (x, x, x, x, x[0, 0, 0]), {"causal": True}),
+    ]
+    for function, args, options in calls * 20:
+        try:
+            out, pullback = aa.vjp(function, *args, **options)
+            pullback(out)
+        except ValueError as error:
+            refusals.append(str(error))
+    assert refusals
+    assert all(x.startswith("the CPU kernel's") for x in refusals)
