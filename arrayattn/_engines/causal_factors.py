@@ -51,7 +51,8 @@ def _rule(
     total = xp.running_total(earlier - peak, key)
     state = xp.exp(earlier - peak)[:, None] * state + xp.outer(key, v)
     if polynomials is None:
-        left = factors.linear_left(xp, q, peak, total)
+        # Without what all features share, a very negative peak adds to q without rounding.
+        left = factors.linear_left(xp, q, peak - xp.max(peak, -1, True), total)
     else:
         left = factors.graph_filter_left(xp, q, s, theta, polynomials, total)
     return state, left.value @ state

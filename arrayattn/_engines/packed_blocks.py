@@ -4,6 +4,7 @@ The row is cut into blocks. Only a block's first and last documents can reach ou
 block has two *ends*, and the ends of all blocks form a shorter packed row of their own.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -85,7 +86,11 @@ class PackedBlocks:
             for end in (self.in_first, self.in_last)
         ]
         first, last = self._across_blocks(xp.add, *shares)
-        inside = xp.where(self.documents == self.documents.mT, a @ b.mT, 0.0) @ c
+        # What is not finite would reach the block's other documents through their zero weights.
+        together, is_finite = self.documents == self.documents.mT, xp.isfinite(c)
+        inside = xp.where(together, a @ b.mT, 0.0) @ xp.where(is_finite, c, 0.0)
+        is_spoilt = xp.astype(together, c.dtype) @ xp.astype(~is_finite, c.dtype) > 0
+        inside = xp.where(is_spoilt, math.nan, inside)
         return self._join(
             xp.where(self.in_first, a @ first, xp.where(self.in_last, a @ last, inside))
         )

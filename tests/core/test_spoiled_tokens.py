@@ -7,7 +7,7 @@ import pytest
 
 import arrayattn as aa
 from tests.compare import assert_close
-from tests.spoiled_tokens import CASES, hides_by_a_sum
+from tests.spoiled_tokens import CASES, LINEAR_CASES, hides_by_a_sum
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:array_api_strict")
 
@@ -66,3 +66,9 @@ def test_under_jit_and_grad(backend, masked):
     assert np.isnan(out[:, 6:]).all()
     assert_close(out[:, :6], clean[:, :6], 2e-6)
     assert_close(found, expected, 2e-5)
+
+
+@pytest.mark.parametrize("mechanism", ["linear"])
+@pytest.mark.parametrize("name", LINEAR_CASES)
+def test_linear_attention(backend, mechanism, name):
+    LINEAR_CASES[name].check(backend, gradients="q")

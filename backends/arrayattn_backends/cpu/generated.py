@@ -17,7 +17,7 @@ COMPILED = {
 COMPILED_RUNS = {
     "852cd6f49e185ff",
     "9a3395175b449ed",
-    "05ea7584a2ae3ca",
+    "ae29b147a9fcea0",
     "fd9a73909c67543",
     "fc91818ef8c03d0",
     "1518e6aaca723c2",

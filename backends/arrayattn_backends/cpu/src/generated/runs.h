@@ -23,8 +23,8 @@ struct Run1 {
 struct Run2 {
     template <class At> RULE_FUNCTION void run(RULE_CONTEXT at) {
         using F = typename At::Float;
-        const auto x0 = op::where(op::equal(at.get(1), F(0.0)), F(0.0), at.get(2));
-        at.set(3, at.get(0) + x0);
+        const auto x0 = op::where(op::equal(at.get(1), F(0.0)), F(0.0), at.get(2) - at.get(3));
+        at.set(4, at.get(0) + x0);
     }
 };
 struct Run3 {
@@ -263,7 +263,7 @@ template <class T>
 constexpr CompiledRun<T> kCompiledRuns[] = {
     {0x852cd6f49e185ff, 6, run_rows<Run0, T>},
     {0x9a3395175b449ed, 6, run_rows<Run1, T>},
-    {0x05ea7584a2ae3ca, 4, run_rows<Run2, T>},
+    {0xae29b147a9fcea0, 5, run_rows<Run2, T>},
     {0xfd9a73909c67543, 6, run_rows<Run3, T>},
     {0xfc91818ef8c03d0, 2, run_rows<Run4, T>},
     {0x1518e6aaca723c2, 3, run_rows<Run5, T>},
