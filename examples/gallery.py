@@ -53,6 +53,32 @@ def neighbourhood_attention(xp, pair, columns, radius):
     return xp.where(near, pair.score, -xp.inf)
 
 
+@aa.score_rule(height="head", columns="head", reach="head", radius="head")
+def video_neighbourhood_attention(xp, pair, height, columns, reach, radius):
+    """The tokens are frames, row by row. Each sees a square in the frames within `reach`."""
+
+    def place(index):
+        return index // (height * columns), index // columns % height, index % columns
+
+    (t, y, x), (key_t, key_y, key_x) = place(pair.query_index), place(pair.key_index)
+    near = (abs(t - key_t) <= reach) & (abs(y - key_y) <= radius) & (abs(x - key_x) <= radius)
+    return xp.where(near, pair.score, -xp.inf)
+
+
+@aa.score_rule(first="head", recent="head")
+def streaming_attention(xp, pair, first, recent):
+    """StreamingLLM's mask: the `first` tokens, which act as sinks, and the `recent` ones."""
+    i, j = pair.query_index, pair.key_index
+    return xp.where((j < first) | (i - j < recent), pair.score, -xp.inf)
+
+
+@aa.score_rule(prefix="batch")
+def prefix_lm_attention(xp, pair, prefix):
+    """Each item's prefix is seen by all its tokens. The rest is causal, without causal=True."""
+    i, j = pair.query_index, pair.key_index
+    return xp.where((j < prefix) | (j <= i), pair.score, -xp.inf)
+
+
 DYNAMICS = dict.fromkeys(["mu", "sigma2", "eta2", "gamma2", "nu", "tau"], "head")
 
 
@@ -76,7 +102,7 @@ def noisy_token_rfa(xp, pair, mu, sigma2, eta2, gamma2, nu, tau):
 
 
 def example_calls(heads=4, side=16, width=32):
-    """Each rule, with operands and options for (..., heads, side², width) data."""
+    """Each rule, with operands and options for (2, heads, side², width) data."""
     rng, length = np.random.default_rng(0), side * side
     gates = np.log(rng.uniform(0.8, 1, (heads, length)))
     omega, *noise = aa.rfa_dynamics(heads, width)
@@ -90,6 +116,9 @@ def example_calls(heads=4, side=16, width=32):
         (sigmoid_attention, [-np.log(length)], causal),
         (rbf_attention, [width**0.25], {}),
         (neighbourhood_attention, [side, 2], {}),
+        (video_neighbourhood_attention, [side // 2, side // 2 + 1, 1, 1], {}),
+        (streaming_attention, [4, side], causal),
+        (prefix_lm_attention, [np.array([side, length // 2])], {}),
         (huber_rfa, [*noise, 0.5], turned),
         (noisy_token_rfa, by_token, turned),
     ]
@@ -102,7 +131,7 @@ def main():
         out, pullback = aa.vjp(rule, q, k, v, *operands, **options)
         dq = pullback(np.ones_like(out))[0]
         print(
-            f"{rule.__name__:24} on {path}: |out| {abs(out).mean():.3f}, |dq| {abs(dq).mean():.4f}"
+            f"{rule.__name__:29} on {path}: |out| {abs(out).mean():.3f}, |dq| {abs(dq).mean():.4f}"
         )
 
 

@@ -41,7 +41,7 @@ def test_any_backend(run):
 
 def test_gallery(run, capsys):
     run()
-    assert capsys.readouterr().out.count(" on cpu: ") == 8  # tests/rules has their values
+    assert capsys.readouterr().out.count(" on cpu: ") == 11  # tests/rules has their values
 
 
 def test_split_sequence():

@@ -22,8 +22,9 @@ def add_operand(
 ) -> str:
     """Add it in the engines' layout, and describe it as `operands_of` reads: "name:kind:type ".
 
-    It goes as the cheapest kind that holds it: a number as "head", one row of pairs as "key". If
-    it is to stay `exact`, float64 is not narrowed, and its type is "wide".
+    It goes as the cheapest kind that holds it: a number as "head", one row of pairs as "key", and
+    a batch item's number as "query". If it is to stay `exact`, float64 is not narrowed, and its
+    type is "wide".
     """
     if kind == "span":
         arguments.check(name, x, "float")
@@ -55,11 +56,17 @@ def _add_by_token(
     arguments: Arguments, name: str, x: Array, kind: str, found: str, exact: bool
 ) -> str:
     queries, keys = arguments.length("q"), arguments.length("k")
+    given = x
+    if kind == "batch":
+        arguments.require_batch(name, x)
+        kind, x = "query", arguments.xp.reshape(x, (*x.shape, 1, 1))
     tokens = {"query": (queries,), "key": (keys,), "pair": (queries, keys)}[kind]
     heads, *own = arguments.require_broadcast(name, x, tokens)
     if kind == "pair" and 1 in own:
         kind, tokens = ("key", (1, keys)) if own[0] == 1 else ("query", (queries, 1))
     arguments.add_batched(name, x, (heads, *tokens), found == "float", shareable=True)
+    if x is not given:
+        arguments.sources[name] = (name, given, *arguments.sources[name][2:])
     added = arguments.arrays[name]
     if kind != "pair":
         added = arguments.xp.reshape(

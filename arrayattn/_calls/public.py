@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec
 
 from arrayattn._calls.arguments import Checked
+from arrayattn._calls.hints import add_hint
 from arrayattn._routing.choice import Route, route
 from arrayattn_backends.problems import Array
 
@@ -19,7 +20,11 @@ def mechanism(check: Callable[P, Checked]) -> Callable[P, Array]:
     """
 
     def public(*args: P.args, **options: P.kwargs) -> Array:
-        call, arguments = check(*args, **options)
+        try:
+            call, arguments = check(*args, **options)
+        except (TypeError, ValueError) as error:
+            add_hint(error, check, args, options)
+            raise
         return arguments.unflatten_all(call.backend.run(call, arguments.arrays))
 
     # torch.compile limits recompilations per code object, so the mechanisms must not share one.
@@ -43,7 +48,11 @@ def prepare(function: Any, /, *args: Any, **options: Any) -> Checked:
             "expected one of arrayattn's own functions, such as rfa_attention, or a score rule, "
             f"not {function!r}"
         )
-    checked: Checked = function._check(*args, **options)
+    try:
+        checked: Checked = function._check(*args, **options)
+    except (TypeError, ValueError) as error:
+        add_hint(error, function._check, args, options)
+        raise
     return checked
 
 

@@ -13,6 +13,11 @@ from arrayattn_backends.problems import Array
 MOST_OPERANDS = 16
 
 _Parameter = inspect.Parameter
+_FROM_FLEX_ATTENTION = (
+    "it has the parameters of FlexAttention's score_mod or mask_mod. A rule takes (xp, pair), and "
+    "reads pair.score, pair.query_index and pair.key_index. What you would index by b or h is a "
+    '"batch" or "head" operand, and a mask is xp.where(visible, pair.score, -xp.inf)'
+)
 
 
 class Definition:
@@ -56,6 +61,8 @@ class Definition:
                 )
         for x in own.values():
             if x.name not in kinds and x.default is x.empty:
+                if decorator == "score_rule" and parameters[-1].name == "kv_idx":
+                    self._refuse(_FROM_FLEX_ATTENTION)
                 self._refuse(
                     f'{x.name} has no kind: write, for example, {decorator}({x.name}="head")'
                 )

@@ -14,7 +14,7 @@ from arrayattn._rules.recording import Recording
 from arrayattn._rules.tracing import trace
 from arrayattn_backends.problems import Array
 
-KINDS = ("head", "query", "key", "lag", "pair", "span")
+KINDS = ("head", "batch", "query", "key", "lag", "pair", "span")
 
 
 def score_rule(
@@ -24,8 +24,8 @@ def score_rule(
 
     The function returns the logit, or `(logit, gain)`: out_i = Σ_j softmax_j(logit)·gain·v_j. With
     `softmax=False` it returns the weight itself. Each keyword gives an operand's kind: "head",
-    "query", "key", "lag", "pair" or "span". `pair` has `dot`, `score`, `query_norm2`, `key_norm2`,
-    `lag`, `query_index`, `key_index` and `width`. See docs/rules.md.
+    "batch", "query", "key", "lag", "pair" or "span". `pair` has `dot`, `score`, `query_norm2`,
+    `key_norm2`, `lag`, `query_index`, `key_index` and `width`. See docs/rules.md.
 
     The attention takes `(q, k, v, *operands)` and the keywords of `softmax_attention` that are no
     part of a score. `times`, `query_times`, `omega` and `rotate_values` are as in RFA.

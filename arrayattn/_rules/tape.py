@@ -21,6 +21,15 @@ FUNCTIONS = (
     *("abs", "clip", "cos", "exp", "expm1", "floor", "log", "log1p", "logaddexp", "maximum"),
     *("minimum", "sin", "sqrt", "square", "tanh", "where", "inf", "pi"),
 )
+# NumPy has none of these, so a rule that used one could not be run with xp=numpy as its own
+# reference. The lines keep their digits, and so do their gradients, at both ends.
+_SPELLED_OUT = {
+    "softplus": "xp.logaddexp(x, 0.0)",
+    **dict.fromkeys(["log_sigmoid", "logsigmoid"], "-xp.logaddexp(-x, 0.0)"),
+    "sigmoid": "xp.exp(-xp.logaddexp(-x, 0.0))",
+    "silu": "x * xp.exp(-xp.logaddexp(-x, 0.0))",
+    "relu": "xp.maximum(x, 0.0)",
+}
 _INPUTS = ("constant", "operand", "pair", "width", "read")
 
 
@@ -185,6 +194,8 @@ class Namespace:
         self._apply = tape.apply
 
     def __getattr__(self, name: str) -> Callable[..., Traced]:
+        if name in _SPELLED_OUT:
+            raise RuleError(f"xp has no {name}, as NumPy has none. Write {_SPELLED_OUT[name]}")
         if name not in FUNCTIONS:
             raise RuleError(
                 f"xp has no {name} in a rule. Write it with operators and {', '.join(self._names)}"

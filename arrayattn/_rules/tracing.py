@@ -24,7 +24,7 @@ class _PairTape(Tape):
     on_arrays = 'score_rule(table="lag")'
     on_indexing = (
         "A score rule sees single numbers, and an operand's kind picks its entry: "
-        '"head", "query", "key", "pair" or, for a table, a "lag" operand'
+        '"head", "batch", "query", "key", "pair" or, for a table, a "lag" operand'
     )
     on_mistakes = "A rule works on single numbers, with operators and the functions of xp"
 

@@ -210,8 +210,8 @@ def _check_declaration(
     for name in operands.keys() - {*rule.operands, "omega"}:
         raise TypeError(f"{layer}.operands has {name!r}, which {rule.__name__} does not take")
     for name, kind in {**rule.operands, **dict.fromkeys({"omega"} & {*operands}, "head")}.items():
-        if kind == "pair":
-            raise TypeError(f"{layer}: a layer has no source for the pair operand {name!r}")
+        if kind in ("pair", "batch"):
+            raise TypeError(f"{layer}: a layer has no source for the {kind} operand {name!r}")
         source = "a PerToken" if kind in _TOKEN_KINDS else "a starting value"
         if name not in operands or isinstance(operands[name], PerToken) != (kind in _TOKEN_KINDS):
             raise TypeError(f"{layer}.operands needs {source} for the {kind} operand {name!r}")

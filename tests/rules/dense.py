@@ -73,6 +73,8 @@ def _seen(kind, x, offset, real):
         return table[:, radius + offset[:, 0].clamp(-radius, radius)].transpose(0, 1)
     if x.ndim == 0 or kind == "pair":
         return x
+    if kind == "batch":
+        return x[:, None, None, None]
     return x[:, None, None] if kind == "head" else x.unsqueeze(-1 if kind == "query" else -2)
 
 

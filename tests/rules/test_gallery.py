@@ -27,6 +27,26 @@ def neighbourhood(q, k, v, side, radius):
     return attend(score(q, k), v, torch.cdist(grid, grid, p=math.inf) <= radius)
 
 
+def video(q, k, v, rows, columns, reach, radius):
+    grid = torch.cartesian_prod(*map(torch.arange, (SIDE**2, rows, columns)))[: SIDE**2]
+    near = (grid[:, None] - grid).abs() <= torch.tensor([reach, radius, radius])
+    assert all(0 < x < 1 for x in near.double().mean((0, 1)))  # each axis hides some pairs
+    return attend(score(q, k), v, near.all(-1))
+
+
+def streaming(q, k, v, first, recent):
+    allowed = torch.ones(SIDE**2, SIDE**2).triu(1 - recent)
+    allowed[:, :first] = 1
+    return attend(score(q, k), v, allowed.tril().bool())
+
+
+def prefix_lm(q, k, v, prefixes):
+    allowed = torch.ones(2, 1, SIDE**2, SIDE**2).tril()
+    for item, prefix in enumerate(prefixes):
+        allowed[item, :, :prefix, :prefix] = 1
+    return attend(score(q, k), v, allowed.bool())
+
+
 def filtered(misfit, q, k, v, omega, mu, sigma2, eta2, gamma2, nu, tau):
     mu, sigma2, gamma2, nu, tau = map(references.per_head, (mu, sigma2, gamma2, nu, tau))
     angle, gap = torch.arange(SIDE**2)[:, None] * omega[:, None, :], LAG.abs()
@@ -59,6 +79,9 @@ DENSE = {
     "sigmoid_attention": lambda q, k, v, shift: (score(q, k) + shift).sigmoid().tril() @ v,
     "rbf_attention": lambda q, k, v, r: (-(torch.cdist(q, k) ** 2) / (2 * r * r)).softmax(-1) @ v,
     "neighbourhood_attention": neighbourhood,
+    "video_neighbourhood_attention": video,
+    "streaming_attention": streaming,
+    "prefix_lm_attention": prefix_lm,
     "huber_rfa": huber,
     "noisy_token_rfa": lambda q, k, v, *noise, omega: filtered(student, q, k, v, omega, *noise),
 }
@@ -68,7 +91,9 @@ DENSE = {
 @pytest.mark.parametrize("call", gallery.example_calls(HEADS, SIDE, WIDTH), ids=DENSE)
 def test_output_and_gradients(call, impl):
     def learned(x):  # the offset keeps the dense formula clear of μ = 0
-        return torch.tensor(x + 1e-3, requires_grad=True) if hasattr(x, "__len__") else x
+        if not hasattr(x, "__len__"):
+            return x
+        return torch.tensor(x + 1e-3, requires_grad=True) if x.dtype == float else torch.tensor(x)
 
     rule, operands, options = call
     torch.manual_seed(0)
@@ -76,7 +101,7 @@ def test_output_and_gradients(call, impl):
     inputs += map(learned, operands)
     turning = {"omega": learned(options["omega"])} if "omega" in options else {}
     outs = rule(*inputs, **options | turning, impl=impl), DENSE[rule.__name__](*inputs, **turning)
-    leaves = [x for x in (*inputs, *turning.values()) if isinstance(x, torch.Tensor)]
+    leaves = [x for x in (*inputs, *turning.values()) if getattr(x, "requires_grad", False)]
     found, expected = ([x, *torch.autograd.grad(x.sin().sum(), leaves)] for x in outs)
     # What a query adds to all its logits has a gradient of zero, hence the floor.
     for ours, right in zip(found, expected, strict=True):
