@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 from asv_benchmarks import plot
 from asv_benchmarks.benchmarks import (
     batches,
+    fused_models,
     on_jax,
     peers,
     portable,
@@ -94,6 +95,10 @@ def peak_cell(benchmark: peers.AgainstPeak, case: Case) -> str:
 def memory_cell(benchmark: targets.LongSequenceMemory, case: Case) -> str:
     added = benchmark.track_added_peak(*case)
     return flagged(f"{added / MIB:.0f} MiB", added, benchmark.limit)
+
+
+def peak_memory_cell(benchmark: fused_models.FusedMemory, case: Case) -> str:
+    return f"{benchmark.track_added_peak(*case) / MIB:,.0f} MiB"
 
 
 class Table(NamedTuple):
@@ -235,6 +240,21 @@ TABLES = {
         2,
     ),
     "jax-token": Table("A decoded token in JAX, target ≤ 10 ms", on_jax.Token, seconds_cell),
+    "fused-time": Table(
+        f"A fused Transformers model against the stock one, on {fused_models.LENGTH:,} tokens",
+        fused_models.FusedTime,
+        ratio_cell,
+        ["Family", "Target"],
+        1,
+        lambda case: [case[0], f"≤ {fused_models.LIMITS[case[0]]}"],
+    ),
+    "fused-memory": Table(
+        "Peak memory added by a call of those models",
+        fused_models.FusedMemory,
+        peak_memory_cell,
+        ["Family"],
+        1,
+    ),
     "training": Table(
         f"A training step with sc-rfa against rope, target ≤ {training.SCRFAAgainstRoPE.limit}",
         training.SCRFAAgainstRoPE,
