@@ -73,7 +73,7 @@ def describe_weights():
     from arrayattn.layers.torch import LAYERS
 
     for name, layer in LAYERS.items():
-        weights = layer(24, 3, head_width=4, bias=False).state_dict()
+        weights = layer(24, 3, head_width=4, bias=False, causal=True).state_dict()
         yield f"weights of {name}: " + " ".join(f"{k}{list(x.shape)}" for k, x in weights.items())
 
 

@@ -1,7 +1,7 @@
 """Attention layers. Import `arrayattn.layers.torch` or `arrayattn.layers.mlx`."""
 
 from arrayattn.layers._base import BoundCall
+from arrayattn.layers._operands import PerFeature, PerToken
 from arrayattn.layers._plugins import read_plugins
-from arrayattn.layers._rules import PerToken
 
-__all__ = ["BoundCall", "PerToken", "read_plugins"]
+__all__ = ["BoundCall", "PerFeature", "PerToken", "read_plugins"]

@@ -1,6 +1,7 @@
 """What every layer does, in any framework: project, attend, and project back."""
 
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, TypedDict, TypeVar
 
@@ -12,6 +13,7 @@ from arrayattn_backends.problems import Array
 
 Initialiser = TypeVar("Initialiser", bound=Callable[..., None])
 Window = tuple[int, int] | None
+Heads = tuple[Any, Array, Array]  # q, which a symmetric layer lacks, k and v
 
 _CALL_OPTIONS = {"causal", "key_mask", "mask", "window", "segments", "query_start"}
 _CALL_OPTIONS |= {"scale", "bias", "softcap", "sinks", "dropout", "seed"}
@@ -70,8 +72,11 @@ class Layer:
     _has_position_table: bool = False  # which needs every key's position, and so cannot decode
     reads_input: ClassVar[bool] = False  # beside q, k and v, so `attend` needs x
     has_penalty: ClassVar[bool] = False
+    causal_only: ClassVar[bool] = False  # a recurrence, whose function takes no `causal`
     _starts: dict[str, Array]  # the starting values of the mechanism's own arrays
     training: bool
+    k_proj: Callable[[Array], Array]
+    v_proj: Callable[[Array], Array]
     out_proj: Callable[[Array], Array]
 
     def __init__(
@@ -107,6 +112,8 @@ class Layer:
         if self.symmetric and self.kv_heads != self.heads:
             raise ValueError("symmetric attention cannot share heads: leave kv_heads out")
         self.causal, self.impl = flag("causal", causal), implementation(impl)
+        if self.causal_only and not causal:
+            raise self._not_causal("build it with causal=True")
         self.dropout = number("dropout", dropout, least=0)
         if self.dropout >= 1:
             raise ValueError(f"dropout must be below 1, not {dropout}")
@@ -120,7 +127,7 @@ class Layer:
         bias = flag("bias", bias)
         for letter in letters:
             if projections or letter == "s":  # no model has AGF's s
-                outputs = (self.kv_heads if letter in "kv" else self.heads) * self.head_width
+                outputs = math.prod(self._heads_of(letter))
                 self._add_linear(f"{letter}_proj", self.width, outputs, bias)
         if projections:
             self._add_linear("out_proj", self.heads * self.head_width, self.width, bias)
@@ -135,6 +142,16 @@ class Layer:
         """Whether the mechanism has this option: "mask", "dropout" or "scale", say."""
         return cls.takes_times if option == "times" else option in cls._call_options
 
+    def _heads_of(self, letter: str) -> tuple[int, int]:
+        """The number and the width of a projection's heads."""
+        return self.kv_heads if letter in "kv" else self.heads, self.head_width
+
+    def _not_causal(self, advice: str) -> Exception:
+        return ValueError(
+            f"{type(self).__name__} is a recurrence, which is causal only and cannot be "
+            f"bidirectional: choose another attention, or in a causal model {advice}"
+        )
+
     def _place(self, device: Any, dtype: Any) -> None:
         """Note where the weights go, and their dtype."""
         raise NotImplementedError
@@ -144,6 +161,10 @@ class Layer:
 
     def _add_array(self, name: str, start: Array, *, learned: bool) -> None:
         """Keep a NumPy array with the weights, as a parameter or as a constant."""
+        raise NotImplementedError
+
+    def _uniform(self, shape: tuple[int, ...]) -> Array:
+        """NumPy draws between 0 and 1 from the framework's generator, for starting values."""
         raise NotImplementedError
 
     def _omega(self) -> Array:
@@ -165,14 +186,14 @@ class Layer:
         backend = backend_of(out=out)
         return backend.xp.zeros(out.shape[:1], dtype=out.dtype, device=backend.device(out))
 
-    def _split(self, flat: Array) -> Array:
-        xp = backend_of(flat=flat).xp
-        split = (*flat.shape[:2], flat.shape[2] // self.head_width, self.head_width)
+    def _split(self, flat: Array, width: int | None = None) -> Array:
+        xp, width = backend_of(flat=flat).xp, width or self.head_width
+        split = (*flat.shape[:2], flat.shape[2] // width, width)
         return xp.permute_dims(xp.reshape(flat, split), (0, 2, 1, 3))
 
     def _join(self, mixed: Array) -> Array:
         xp = backend_of(mixed=mixed).xp
-        joined = (mixed.shape[0], mixed.shape[2], self.heads * self.head_width)
+        joined = (mixed.shape[0], mixed.shape[2], mixed.shape[1] * mixed.shape[3])
         return xp.reshape(xp.permute_dims(mixed, (0, 2, 1, 3)), joined)
 
     def bind_heads(
@@ -212,6 +233,9 @@ class Layer:
             given["window"] = min(left, own_left), min(right, own_right)
         shared = {"causal": self.causal, "key_mask": None, "impl": self.impl}
         call = BoundCall(function, args, {**own, **shared, **given})
+        # One token alone is the same either way, and its mask cannot tell which was meant.
+        if self.causal_only and not call.options.pop("causal") and k.shape[2] > 1:
+            raise self._not_causal("give the call a causal mask")
         return call if positions is None else self._at_positions(call, positions)
 
     def _check_positions(
@@ -231,11 +255,18 @@ class Layer:
         function, args, options = call
         if state is None:
             return function(*args, **options)
-        if not (options["causal"] and isinstance(state, DecodeState)):
+        if not (options.get("causal", True) and isinstance(state, DecodeState)):
             raise ValueError("state must be a DecodeState, and the layer built with causal=True")
         if "dropout" in options:
             raise ValueError("decoding has no dropout: put the layer in eval mode first")
         return decode(function, state, *args, **options)
+
+    def _mix(
+        self, heads: Heads, x: Array | None, state: DecodeState | None, **options: Any
+    ) -> tuple[BoundCall, Array]:
+        """All that lies between the projections: the call, and the heads that come out."""
+        call = self.bind_heads(*heads, x, start=0 if state is None else state, **options)
+        return call, self._run(call, state)
 
     def attend(
         self,
@@ -257,24 +288,20 @@ class Layer:
                 `reads_positions`; `context`, what k and v were projected from if that is not x;
                 and those that the layer `takes`, which override its own. None means not given.
         """
-        call = self.bind_heads(q, k, v, x, start=0 if state is None else state, **options)
-        mixed = self._run(call, state)
+        call, mixed = self._mix((q, k, v), x, state, **options)
         if self.has_penalty:
             is_due = self.training and state is None and options.get("context") is None
             self._keep_penalty(call if is_due else None, mixed)
         return mixed
 
-    def _bind(self, x: Array, context: Array | None, **options: Any) -> BoundCall:
-        masks = {name: options[name] for name in ("key_mask", "mask", "segments")}
-        return self._bind_checked(*check_tokens(self.width, x, context, **masks), **options)
-
-    def _bind_checked(self, x: Array, context: Array | None, **options: Any) -> BoundCall:
+    def _project(self, x: Array, context: Array | None) -> Heads:
         if not self._has_projections:
             raise TypeError("this layer was built with projections=False: call its attend method")
         source = x if context is None else context
-        q = None if self.symmetric else self._split(getattr(self, self._query_projection)(x))
-        k, v = (self._split(getattr(self, name)(source)) for name in ("k_proj", "v_proj"))
-        return self.bind_heads(q, k, v, x, context=context, **options)
+        q, width = None, self._heads_of("k")[1]
+        if not self.symmetric:
+            q = self._split(getattr(self, self._query_projection)(x), width)
+        return q, self._split(self.k_proj(source), width), self._split(self.v_proj(source))
 
     def bind(
         self,
@@ -294,7 +321,9 @@ class Layer:
         """
         clocks = {"times": times, "query_times": query_times}
         masks = {"key_mask": key_mask, "mask": mask, "segments": segments}
-        return self._bind(x, context, start=start, **masks, **clocks)
+        x, context = check_tokens(self.width, x, context, **masks)
+        q, k, v = self._project(x, context)
+        return self.bind_heads(q, k, v, x, context=context, start=start, **masks, **clocks)
 
     def forward(
         self,
@@ -326,9 +355,10 @@ class Layer:
             raise ValueError("the penalty is for training, and needs the whole sequence: no state")
         if return_penalty and self.has_penalty and context is not None and key_mask is not None:
             raise ValueError("the penalty takes one key_mask for queries and keys, so no context")
-        start = 0 if state is None else state
         clocks = {"times": times, "query_times": query_times}
         masks = {"key_mask": key_mask, "mask": mask, "segments": segments}
-        call = self._bind(x, context, start=start, **masks, **clocks)
-        out = self.out_proj(self._join(self._run(call, state)))
+        x, context = check_tokens(self.width, x, context, **masks)
+        heads = self._project(x, context)
+        call, mixed = self._mix(heads, x, state, context=context, **masks, **clocks)
+        out = self.out_proj(self._join(mixed))
         return (out, self._penalty(call, out)) if return_penalty else out

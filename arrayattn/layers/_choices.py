@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from arrayattn._calls.options import is_number
 from arrayattn.layers._base import Layer, Shared
-from arrayattn.layers._rules import Rule
+from arrayattn.layers._operands import Declared
 
 Layers = Mapping[str, type[Any]]
 Extras = Callable[[type[Any]], Mapping[str, Any]]  # a caller's own options for a layer, with types
@@ -62,7 +62,7 @@ def _check_layer(layer: object, layers: Layers) -> None:
     if not (isinstance(layer, type) and issubclass(layer, framework)):
         raise ValueError(
             f"expected a subclass of a layer of {layers['softmax'].__module__}, "
-            f"such as RuleAttention, not {layer!r}"
+            f"such as RuleAttention or StateAttention, not {layer!r}"
         )
 
 
@@ -95,7 +95,7 @@ def parse_conversion(attention: str | type[Any], count: int, layers: Layers) -> 
                 f"{choice.name} has its own forward, which a converted model would never call: "
                 "it projects by itself, and calls the layer's attend"
             )
-        for key in {"kv_heads", "bias"} & choice.options.keys():
+        for key in {"kv_heads", "key_heads", "key_width", "bias"} & choice.options.keys():
             raise ValueError(f"{choice.name} cannot take {key}, which the model's projections fix")
     return choices
 
@@ -150,7 +150,7 @@ def option_types(layer: type[Layer], extras: Extras | None = None) -> dict[str, 
             kinds = {name: hints.get(name, Any) for name in named} | kinds
             if all(x.kind != x.VAR_KEYWORD for x in parameters):
                 break  # else it is a user's subclass, which passes the rest on
-    if issubclass(layer, Rule):
+    if issubclass(layer, Declared):
         kinds |= dict.fromkeys(layer._numbers(), float)
     settable = {name: kind for name, kind in kinds.items() if name not in _SET_BY_THE_MODEL}
     return settable | dict(extras(layer) if extras else {})

@@ -43,11 +43,14 @@ def mask_options(
     key_mask, device = xp.any(mask, axis=(1, 2)), backend.device(mask)
     padding = {} if xp.all(key_mask) else {"key_mask": key_mask}
     seen = key_mask[:, None, None, :]
-    if xp.all(mask == seen):
+    is_padding = xp.all(mask == seen)
+    if is_padding and not layer.causal_only:  # with one real token, it may be causal as well
         return padding
     positions = xp.arange(keys - queries, keys, device=device)
     if xp.all(mask == (seen & (xp.arange(keys, device=device) <= positions[:, None]))):
         return {"causal": True, **padding}
+    if is_padding:
+        return {"causal": False, **padding}
     return _dense(layer, "mask", mask, "is neither causal nor padding")
 
 

@@ -31,7 +31,8 @@ def read_plugins(paths: _Path | Iterable[_Path]) -> dict[str, type[Any]]:
         if not defined:
             raise ValueError(
                 f"the plugin {path} defines no layer: subclass "
-                "arrayattn.layers.torch.RuleAttention, and set its `rule` and `operands`"
+                "arrayattn.layers.torch.RuleAttention or StateAttention, and set its `rule` and "
+                "`operands`"
             )
         for layer in defined:
             if layers.setdefault(default_name(layer), layer) is not layer:

@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import numpy as np
+
 from arrayattn._support.optional import needs_extra
-from arrayattn.layers import _definitions, _filters, _rules
+from arrayattn.layers import _definitions, _filters, _recurrences, _rules, _states
 from arrayattn.layers._base import Layer
 from arrayattn.layers._inputs import check_tokens
 from arrayattn.layers._masks import mask_options
@@ -43,8 +45,8 @@ class _Module(Layer, Module):
         elif mask is not None:
             length = (x if context is None else context).shape[1]
             options = self._mask_options(mask, x.shape[1], length)
-        call = self._bind_checked(x, context, **options)
-        return self.out_proj(self._join(self._run(call, None)))
+        _, mixed = self._mix(self._project(x, context), x, None, context=context, **options)
+        return self.out_proj(self._join(mixed))
 
     def _mask_options(self, mask: Array, queries: int, keys: int) -> dict[str, Any]:
         try:
@@ -73,6 +75,9 @@ class _Module(Layer, Module):
         setattr(self, name, mx.array(start.copy(), dtype=dtype))
         if not learned:
             self.freeze(keys=name, recurse=False)
+
+    def _uniform(self, shape: tuple[int, ...]) -> Array:
+        return np.array(mx.random.uniform(shape=shape), float)
 
     def reset_parameters(self) -> None:
         """Draw the projections afresh, and give the mechanism its starting values again."""
@@ -120,9 +125,24 @@ class RFAAttention(_filters.RFA, _Module): ...
 class SCRFAAttention(_filters.SCRFA, _Module): ...
 
 
+class GatedDeltaAttention(_recurrences.GatedDelta, _Module): ...
+
+
+class KDAAttention(_recurrences.KDA, _Module): ...
+
+
+class GLAAttention(_recurrences.GLA, _Module): ...
+
+
+class Mamba2Attention(_recurrences.Mamba2, _Module): ...
+
+
 class RuleAttention(_rules.Rule, _Module): ...
 
 
+class StateAttention(_states.State, _Module): ...
+
+
 LAYERS: dict[str, type[Any]] = {
-    layer._name: layer for layer in _Module.__subclasses__() if layer is not RuleAttention
+    layer._name: layer for layer in _Module.__subclasses__() if hasattr(layer, "_name")
 }

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from arrayattn._routing.dispatch import backend_of
 from arrayattn._support.optional import needs_extra
-from arrayattn.layers import _definitions, _filters, _rules
+from arrayattn.layers import _definitions, _filters, _recurrences, _rules, _states
 from arrayattn.layers._choices import with_own
 
 with needs_extra("torch"):
@@ -22,7 +22,11 @@ __all__ = [
     "LAYERS",
     "AGFAttention",
     "ALiBiAttention",
+    "GLAAttention",
+    "GatedDeltaAttention",
+    "KDAAttention",
     "LinearAttention",
+    "Mamba2Attention",
     "RFAAttention",
     "RPCAttention",
     "RoPEAttention",
@@ -30,6 +34,7 @@ __all__ = [
     "SCRFAAttention",
     "ScaledAttention",
     "SoftmaxAttention",
+    "StateAttention",
     "convert",
     "dynamics_parameters",
     "parameter_groups",
@@ -66,11 +71,26 @@ class RFAAttention(_filters.RFA, _Module): ...
 class SCRFAAttention(_filters.SCRFA, _Module): ...
 
 
+class GatedDeltaAttention(_recurrences.GatedDelta, _Module): ...
+
+
+class KDAAttention(_recurrences.KDA, _Module): ...
+
+
+class GLAAttention(_recurrences.GLA, _Module): ...
+
+
+class Mamba2Attention(_recurrences.Mamba2, _Module): ...
+
+
 class RuleAttention(_rules.Rule, _Module): ...
 
 
+class StateAttention(_states.State, _Module): ...
+
+
 LAYERS: dict[str, type[Any]] = {
-    layer._name: layer for layer in _Module.__subclasses__() if layer is not RuleAttention
+    layer._name: layer for layer in _Module.__subclasses__() if hasattr(layer, "_name")
 }
 
 

@@ -121,7 +121,8 @@ def test_a_layers_own_call_can_be_analysed(name):
     weights = analysis.attention_weights(fn, *args, **options)
     assert weights.shape == (3, 2, 5, 5)
     assert not weights.triu(1).any()
-    assert (weights.diagonal(dim1=-2, dim2=-1) > 0).all()
+    diagonal = weights.diagonal(dim1=-2, dim2=-1)
+    assert (diagonal != 0 if layer.causal_only else diagonal > 0).all()  # q·k has either sign
     if fn is aa.rfa_attention:
         mean_lag = analysis.rfa_heads(*args, **options).mean_lag
         assert ((mean_lag > 0) & (mean_lag < 4)).all()

@@ -60,9 +60,10 @@ def test_cross_attention_is_left_alone(kind):
 
 @pytest.mark.parametrize("name", MECHANISMS)
 def test_a_converted_layer_is_our_layer_with_the_models_weights(name):
-    model = converted("bert", name)
-    theirs, x = model.encoder.layer[0].attention.self, torch.randn(2, 9, 32)
-    layer = (LAYERS | {"gated": Gated})[name](32, 4)
+    causal = (LAYERS | {"gated": Gated})[name].causal_only
+    model = converted("bert", name, is_decoder=causal)
+    theirs, x = model.base_model.encoder.layer[0].attention.self, torch.randn(2, 9, 32)
+    layer = (LAYERS | {"gated": Gated})[name](32, 4, causal=causal)
     assert not layer.load_state_dict(theirs.mechanism.state_dict(), strict=False).unexpected_keys
     layer.q_proj = layer.u_proj = theirs.query
     layer.k_proj, layer.v_proj, layer.out_proj = theirs.key, theirs.value, torch.nn.Identity()
@@ -135,6 +136,7 @@ def assert_same_text(found, expected):
         *(("llama", name) for name in MECHANISMS),
         ("gpt2", "rpc/sc-rfa"),
         ("gpt2", "keep/agf"),
+        ("gpt2", "gated-delta/softmax"),
         ("mistral", "rfa/keep"),
         ("mistral", "keep/alibi"),
         ("mistral", "softmax/rfa"),
@@ -148,7 +150,7 @@ def test_generation_is_the_same_with_a_cache(kind, attention, beams):
     assert_same_text(*(generate(model, num_beams=beams, use_cache=x) for x in (True, False)))
 
 
-@pytest.mark.parametrize("attention", ["sc-rfa/agf", "rope/rpc"])
+@pytest.mark.parametrize("attention", ["sc-rfa/agf", "rope/rpc", "kda/mamba2"])
 @pytest.mark.parametrize("grad_mode", [torch.no_grad, torch.enable_grad])
 def test_a_cache_goes_on_in_chunks_and_can_be_copied(attention, grad_mode):
     model, cache = converted("llama", attention), transformers.DynamicCache()
@@ -199,6 +201,8 @@ def test_what_a_cache_cannot_do_is_refused():
         ("mistral", "softmax/agf", "sliding_window=4"),
         ("gpt2", "rfa", "scale_attn_by_inverse_layer_idx"),
         ("llama", "softmax/rpc:iterations=0", "iterations"),
+        ("bert", "softmax/gated-delta", "gated-delta: GatedDeltaAttention .* causal only"),
+        ("llama", "mamba2:key_width=16", "mamba2 cannot take key_width"),
         ("llama", "rfa/rfa/rfa", "3 layers of only 2"),
     ],
 )

@@ -10,6 +10,7 @@ from tests.calls import rounded
 from tests.libraries import LIBRARIES
 
 NAMES = ("softmax", "rope", "alibi", "linear", "rpc", "scaled", "agf", "rfa", "sc-rfa")
+RECURRENT = ("gated-delta", "kda", "gla", "mamba2")
 X = rounded(np.random.default_rng(0).standard_normal((2, 6, 10)), "float32")
 TIMES = np.array([[0, 1, 3, 3, 4, 9], [2, 3, 5, 8, 13, 21]], float)
 

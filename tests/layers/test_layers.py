@@ -7,7 +7,15 @@ import torch
 import arrayattn as aa
 from tests.calls import Call
 from tests.compare import NEAR_ZERO, assert_close
-from tests.layers.frameworks import NAMES, TIMES, MLXFramework, TorchFramework, X, every_layer
+from tests.layers.frameworks import (
+    NAMES,
+    RECURRENT,
+    TIMES,
+    MLXFramework,
+    TorchFramework,
+    X,
+    every_layer,
+)
 
 VARIANTS = [(name, {}) for name in NAMES] + [
     ("softmax", {"symmetric": True, "window": (2, 0), "bias": False}),
@@ -25,7 +33,7 @@ every_variant = pytest.mark.parametrize(
 
 
 def test_the_layers_are_listed(framework):
-    assert sorted(framework.layers) == sorted(NAMES)
+    assert sorted(framework.layers) == sorted(NAMES + RECURRENT)
 
 
 @every_layer

@@ -59,7 +59,7 @@ def test_bad_settings_are_refused_before_anything_is_written(tmp_path, options, 
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("attention", LAYERS)
+@pytest.mark.parametrize("attention", [x for x in LAYERS if not LAYERS[x].causal_only])
 def test_every_mechanism_trains_all_its_weights_and_ignores_padding(attention):
     model = train("series", attention=attention, steps=2)
     assert all(p.grad is not None for p in model.network.parameters())
@@ -69,7 +69,7 @@ def test_every_mechanism_trains_all_its_weights_and_ignores_padding(attention):
     np.testing.assert_allclose(together[:1], alone, atol=1e-5)
 
 
-@pytest.mark.parametrize("attention", [*LAYERS, "rpc/sc-rfa"])
+@pytest.mark.parametrize("attention", [*LAYERS, "rpc/sc-rfa", "gated-delta/softmax"])
 def test_decoding_gives_the_outputs_of_a_whole_pass(attention):
     network = train("text", attention=attention, eval_lengths=[8]).network
     tokens, states = torch.tensor([list(TEXT[:12])]), [DecodeState(), DecodeState()]
@@ -98,6 +98,18 @@ def test_ablations_and_recipes_change_the_result(variant):
         train("series", attention=a, steps=3) for a in (variant.split(":")[0], variant)
     )
     assert not same_weights(plain, changed)
+
+
+@pytest.mark.parametrize("task", ["series", "images"])
+def test_a_bidirectional_task_refuses_a_recurrence(task):
+    with pytest.raises(InputError, match=r"kda: KDAAttention .* causal only"):
+        train(task, attention="softmax/kda")
+
+
+@pytest.mark.parametrize("task", ["text", "forecast"])
+def test_a_causal_task_trains_all_of_a_recurrence(task):
+    model = train(task, attention="gated-delta/mamba2:key_heads=1,key_width=6", steps=2)
+    assert all(p.grad.any() for p in model.network.parameters())
 
 
 def test_a_new_layer_needs_only_its_entry(monkeypatch, command, no_plots):

@@ -28,6 +28,8 @@ def convert_model(model: nn.Module, attention: str | type[Any], layers: Layers) 
             try:
                 host = _host(module)
                 shape = host.describe(module)
+                if choice.layer.causal_only and host is ConvertedMultiheadAttention:
+                    shape["causal"] = True  # only its calls can tell, so they are checked
                 if shape["dropout"] and not choice.layer.takes("dropout"):
                     undropped |= set() if "dropout" in choice.options else {choice.name}
                     shape["dropout"] = 0.0

@@ -45,7 +45,7 @@ class ConvertedMultiheadAttention(nn.MultiheadAttention):
     @staticmethod
     def check(module: nn.MultiheadAttention, layer: TorchLayer) -> None:
         name = type(layer).__name__
-        needs_tokens = layer.symmetric or layer.reads_input
+        needs_tokens = layer.symmetric or layer.reads_input or layer.causal_only
         # Scaled Attention's S has rows and columns for such keys too.
         reads_positions = layer.knows_positions or (
             layer.reads_positions and not isinstance(layer, Scaled)
@@ -94,7 +94,9 @@ class ConvertedMultiheadAttention(nn.MultiheadAttention):
         layer, is_batched = self.mechanism, query.ndim == 3
         is_compiling = torch.compiler.is_compiling()
         # `x.transpose(0, 1)`, written out for each, is self-attention too. Most need not know.
-        must_know = layer.symmetric or (layer.reads_input and not is_compiling)
+        must_know = layer.symmetric or (
+            (layer.reads_input or layer.causal_only) and not is_compiling
+        )
         is_self = query is key or (must_know and torch.equal(query, key))
         x, context, value = (self._batch_first(tokens) for tokens in (query, key, value))
         q, k, v = self._project(x, context, value)
@@ -118,6 +120,8 @@ class ConvertedMultiheadAttention(nn.MultiheadAttention):
             _add_mask(options, layer, _to_attend(key_padding_mask)[..., None, None, :], q, k)
         if not is_trusted:  # torch puts them last, where its hint hides them
             k, v = self._add_keys(k, v, options)
+        if layer.causal_only:  # it was built causal, and must refuse a call that is not
+            options.setdefault("causal", False)
 
         out = self.out_proj(layer._join(layer.attend(q, k, v, x, **options)))
         weights = None

@@ -72,6 +72,9 @@ class TorchLayer(Layer, torch.nn.Module):
         self._starts[name] = start
         self._restart(name)
 
+    def _uniform(self, shape: tuple[int, ...]) -> Array:
+        return torch.rand(shape, dtype=torch.float64, device="cpu").numpy()
+
     @torch.no_grad()
     def _restart(self, name: str) -> None:
         array = getattr(self, name)
