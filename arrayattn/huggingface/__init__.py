@@ -8,6 +8,8 @@ with huggingface.capture(model) as calls:
 
 huggingface.convert(model, "sc-rfa").save_pretrained(folder)
 model = huggingface.load(folder)
+
+huggingface.fuse(AutoModelForCausalLM.from_pretrained(name_of_a_recurrent_model))
 """
 
 from arrayattn._support.optional import needs_extra
@@ -19,6 +21,7 @@ with needs_extra("huggingface"):
 from arrayattn.huggingface._attention import register
 from arrayattn.huggingface._capture import AttentionCall, capture
 from arrayattn.huggingface._conversion import convert
+from arrayattn.huggingface._fusion import fuse
 from arrayattn.huggingface._loading import load
 
-__all__ = ["AttentionCall", "capture", "convert", "load", "register"]
+__all__ = ["AttentionCall", "capture", "convert", "fuse", "load", "register"]

@@ -21,7 +21,9 @@ _CONFIGS: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "Kimi-Linear": (
         "kimi_linear",
-        _HYBRID | {"linear_num_heads": 4, "kv_lora_rank": 128, "mlp_layer_types": ["dense"] * 2},
+        _HYBRID
+        | {"linear_num_heads": 4, "mlp_layer_types": ["dense"] * 2}
+        | {"kv_lora_rank": 128, "qk_nope_head_dim": 64, "qk_rope_head_dim": 64},
     ),
     "Mamba-2": ("mamba2", {"num_heads": 4, "head_dim": 128, "n_groups": 1}),
 }
@@ -58,6 +60,7 @@ def _works(name: str, passes: str) -> tuple[Work, Work]:
 class FusedTime(Ratio):
     params = (list(LIMITS), PASSES)
     param_names = ("family", "passes")
+    budget = 6.0
 
     def setup(self, name: str, passes: str) -> None:
         self.limit = LIMITS[name]
