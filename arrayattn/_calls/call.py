@@ -1,6 +1,6 @@
 """The one record of a call, and the `Operation` that a mechanism gives it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, overload
 
@@ -21,6 +21,7 @@ from arrayattn_backends.problems import (
 )
 from arrayattn_backends.protocols import (
     Arrays,
+    Axes,
     Backend,
     FactorisedKernel,
     PairwiseBackward,
@@ -29,6 +30,8 @@ from arrayattn_backends.protocols import (
 )
 
 Results = Sequence[Array]
+
+BY_TOKEN = ("key_mask", "segments")  # which have no head axis
 
 _OPERATIONS: dict[str, type["Operation"]] = {}
 _CONSTANTS = {"None": None, "True": True, "False": False}
@@ -49,6 +52,14 @@ class Operation:
     @property
     def outputs(self) -> int:
         return 1
+
+    def axes(self) -> Axes:
+        """Which of its arrays lack a batch axis or a head axis, for `vmap` to fold into."""
+        return Axes()
+
+    def with_heads(self, times: int) -> "Operation":
+        """The same for that many times the heads."""
+        return self
 
     def problem(self, call: "Call", arrays: Arrays) -> Problem | Tokenwise | None:
         """What it asks of an engine or a kernel, if anything."""
@@ -110,6 +121,13 @@ class Call(NamedTuple):
 
     def traceable(self) -> "Call":
         return self._replace(backend=self.backend.traceable(), impl="traced")
+
+    def axes(self, names: Collection[str]) -> Axes | None:
+        # Dropout hashes the batch item and the head, and a call has one seed.
+        return None if "seed" in names else self.operation.axes()
+
+    def with_heads(self, times: int) -> "Call":
+        return self._replace(operation=self.operation.with_heads(times))
 
     def shapes_only(self) -> "Call":
         return self._replace(impl="blank")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from arrayattn._calls.arguments import Arguments, check_kind
-from arrayattn._calls.call import Call
+from arrayattn._calls.call import Call, Results
 from arrayattn._calls.public import is_mechanism, prepare
 from arrayattn._engines.arrays import cast
 from arrayattn._mechanisms.dynamics import Dynamics, constrain_dynamics, constrain_dynamics_backward
@@ -15,6 +15,7 @@ from arrayattn._mechanisms.merging import merge_attention, merge_attention_backw
 from arrayattn._routing.choice import NoKernelError
 from arrayattn._routing.dispatch import type_name
 from arrayattn_backends.problems import Array
+from arrayattn_backends.protocols import Arrays
 
 Pullback = Callable[[Any], tuple[Any, ...]]
 
@@ -67,7 +68,7 @@ def vjp(
             None if x is None and call.outputs > 1 else _flat_cotangent(arguments, x, result)
             for x, result in zip(given, results, strict=False)
         ]
-        gradients = _followable(call, flat).backward(arguments.arrays, results, flat, wanted)
+        gradients = _backward(_followable(call, flat), arguments.arrays, results, flat, wanted)
         found = {
             x: arguments.restore_gradient(x, d) for x, d in zip(wanted, gradients, strict=True)
         }
@@ -78,8 +79,22 @@ def vjp(
 
         return tuple(map(of, asked))
 
-    results = call.forward(arguments.arrays)
+    results = call.backend.directly(call.forward, arguments.arrays)
     return arguments.unflatten_all(results[: call.outputs]), pullback
+
+
+def _backward(
+    call: Call, arrays: Arrays, results: Results, cotangents: Results, wanted: list[str]
+) -> Results:
+    # The others' keys are numbers, so that no operand's name can be one.
+    others = {str(n): x for n, x in enumerate([*results, *cotangents]) if x is not None}
+
+    def backward(every: Arrays) -> Results:
+        rest = [every.get(str(n)) for n in range(len(results) + len(cotangents))]
+        own = {name: every[name] for name in arrays}
+        return call.backward(own, rest[: len(results)], rest[len(results) :], wanted)
+
+    return call.backend.directly(backward, {**arrays, **others}, [arrays[x] for x in wanted])
 
 
 def _pair(cotangent: Any) -> Sequence[Array | None]:

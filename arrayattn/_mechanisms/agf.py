@@ -7,12 +7,13 @@ singular values. The factors themselves are in `_engines.factors`.
 from dataclasses import dataclass
 
 from arrayattn._calls.arguments import Arguments, Checked
+from arrayattn._calls.call import BY_TOKEN
 from arrayattn._calls.options import choice, flag, number
 from arrayattn._calls.public import mechanism
 from arrayattn._mechanisms.factorised import FactorisedOperation
 from arrayattn_backends.formulas import recurrence as formulas
 from arrayattn_backends.problems import Array, GraphFilter
-from arrayattn_backends.protocols import Arrays
+from arrayattn_backends.protocols import Arrays, Axes
 
 Basis = str | tuple[float, float]
 
@@ -91,6 +92,9 @@ class Agf(FactorisedOperation):
     beta: float | None
 
     queries = "u"
+
+    def axes(self) -> Axes:
+        return Axes(("theta",), BY_TOKEN)
 
     def graph_filter(self, arrays: Arrays) -> GraphFilter:
         theta = arrays["theta"]

@@ -6,7 +6,7 @@ from typing import Any
 
 from arrayattn._calls.arguments import Arguments, unplaced
 from arrayattn._calls.cache import Cache
-from arrayattn._calls.call import Call, Operation, Results
+from arrayattn._calls.call import BY_TOKEN, Call, Operation, Results
 from arrayattn._calls.operands import add_dropout, add_query_start, refuse_wrapped_times
 from arrayattn._calls.options import band, flag
 from arrayattn._engines.arrays import (
@@ -22,7 +22,7 @@ from arrayattn._engines.documents import key_indices
 from arrayattn._engines.rotation import angle_gradient
 from arrayattn._mechanisms.clock import engine_times, time_gradients
 from arrayattn._mechanisms.pairwise_decoding import with_history
-from arrayattn._rules.recording import KEY_INDEX, QUERY_INDEX, SCALE
+from arrayattn._rules.recording import KEY_INDEX, QUERY_INDEX, SCALE, operands_of
 from arrayattn_backends.formulas.graph import Formula
 from arrayattn_backends.problems import (
     Array,
@@ -34,7 +34,7 @@ from arrayattn_backends.problems import (
     Pairwise,
     Segments,
 )
-from arrayattn_backends.protocols import Arrays
+from arrayattn_backends.protocols import Arrays, Axes
 from arrayattn_backends.spoiled import finite_part
 from arrayattn_backends.tiles import counted, tokens_from
 
@@ -129,6 +129,15 @@ class PairwiseOperation(Operation):
     @property
     def outputs(self) -> int:
         return 1 + self.return_lse
+
+    def axes(self) -> Axes:
+        operands = operands_of(self.operands)
+        of_heads = [x.name for x in operands if x.kind in ("head", "lag")]
+        return Axes(
+            parameters=("omega", "sinks", *of_heads),
+            headless=(*BY_TOKEN, "times", "query_times", "query_start"),
+            broadcast=("mask", *(x.name for x in operands if x.name not in of_heads)),
+        )
 
     def problem(self, call: Call, arrays: Arrays, wide_out: bool = False) -> Pairwise:
         q, k = arrays["q"], arrays["k"]

@@ -1,18 +1,18 @@
 """What the mechanisms with a state rule share: their arrays' checks, and their operation."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from arrayattn._calls.arguments import Arguments
 from arrayattn._calls.cache import Cache
-from arrayattn._calls.call import Call, Operation, Results
+from arrayattn._calls.call import BY_TOKEN, Call, Operation, Results
 from arrayattn._calls.options import flag, is_number
 from arrayattn._engines.arrays import cast, sum_heads
 from arrayattn._rules.recording import operands_of
 from arrayattn_backends.formulas.recurrence import Recurrence
 from arrayattn_backends.problems import Array, Cotangents, Gradients, Recurrent, StateCotangents
-from arrayattn_backends.protocols import Arrays
+from arrayattn_backends.protocols import Arrays, Axes
 
 KINDS = ("head", "token", "like_k", "like_v")
 
@@ -134,6 +134,12 @@ class StateOperation(Operation):
     @property
     def outputs(self) -> int:
         return 1 + self.return_state
+
+    def axes(self) -> Axes:
+        return Axes([x.name for x in operands_of(self.operands) if x.kind == "head"], BY_TOKEN)
+
+    def with_heads(self, times: int) -> "StateOperation":
+        return replace(self, state_heads=self.state_heads * times)
 
     def problem(self, call: Call, arrays: Arrays) -> Recurrent:
         operands = operands_of(self.operands)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from arrayattn._calls.arguments import Arguments, Checked
 from arrayattn._calls.cache import Cache
-from arrayattn._calls.call import Call, Operation, Results
+from arrayattn._calls.call import BY_TOKEN, Call, Operation, Results
 from arrayattn._calls.operands import add_dropout
 from arrayattn._calls.options import flag, optional_scale
 from arrayattn._calls.public import mechanism
@@ -25,7 +25,7 @@ from arrayattn._engines.arrays import (
 )
 from arrayattn._mechanisms.softmax import plain_softmax
 from arrayattn_backends.problems import Array, Attended, Cotangents, Dropout, Gradients, Pairwise
-from arrayattn_backends.protocols import Arrays
+from arrayattn_backends.protocols import Arrays, Axes
 from arrayattn_backends.spoiled import finite_part
 
 
@@ -180,6 +180,9 @@ class ScaledByMatrix(Scaled):
 
 class ScaledByAttention(Scaled):
     """S = s·softmax(scale·k·kᵀ), so S·v is s times a second attention."""
+
+    def axes(self) -> Axes:
+        return Axes(("s",), BY_TOKEN)
 
     def _among_keys(self, call: Call, plain: Pairwise, rows: int) -> Pairwise:
         """The attention of the last `rows` keys to all of them."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from arrayattn_backends.problems import (
     Array,
@@ -123,6 +123,14 @@ class TokenwiseKernel(Protocol):
         """The gradient of x. That of the excess is (B, 1)."""
 
 
+class Axes(NamedTuple):
+    """The names of a task's arrays that are not (B or 1, a divisor of H, ...)."""
+
+    parameters: Collection[str] = ()  # (heads, ...)
+    headless: Collection[str] = ()  # (B or 1, ...)
+    broadcast: Collection[str] = ()  # (B or 1, H or 1, ...)
+
+
 class Task(Hashable, Protocol):
     """One call of a mechanism, as an autodiff system sees it.
 
@@ -156,6 +164,12 @@ class Task(Hashable, Protocol):
 
     def traceable(self) -> "Task":
         """The same task in array operations alone, which autodiff can see through."""
+
+    def axes(self, names: Collection[str]) -> Axes | None:
+        """Those of its arrays, or None if a result depends on its batch item's place."""
+
+    def with_heads(self, times: int) -> "Task":
+        """The same task, which has parameters, for that many times the heads."""
 
     def shapes_only(self) -> "Task":
         """The same task with engines that compute nothing, for a compiler's fake arrays."""
@@ -240,6 +254,17 @@ class Backend(Hashable, Protocol):
 
     def kernels(self, like: Array) -> Sequence[PairwiseKernel] | str:
         """The kernels for the device of `like`, the best first, or why there is none."""
+
+    def directly(
+        self,
+        compute: Callable[[Arrays], Sequence[Array]],
+        arrays: Arrays,
+        likes: Sequence[Array] = (),
+    ) -> Sequence[Array]:
+        """`compute(arrays)` with no link to autodiff, however they are sharded or mapped.
+
+        The results are the gradients of `likes`, and are split as those are, or else as the data.
+        """
 
     def run(self, task: Task, arrays: Arrays) -> Sequence[Array]:
         """The task's outputs, linked to the library's autodiff."""

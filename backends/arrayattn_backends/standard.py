@@ -91,6 +91,14 @@ class StandardBackend:
     def kernels(self, like: Array) -> Sequence[PairwiseKernel] | str:
         return f"there is no kernel for {self.name} arrays"
 
+    def directly(
+        self,
+        compute: Callable[[Arrays], Sequence[Array]],
+        arrays: Arrays,
+        likes: Sequence[Array] = (),
+    ) -> Sequence[Array]:
+        return compute(arrays)
+
     def run(self, task: Task, arrays: Arrays) -> Sequence[Array]:
         return task.output(arrays)
 

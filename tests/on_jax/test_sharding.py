@@ -90,6 +90,22 @@ def test_sharded_arrays(name, kind, split):
 
 
 @by_batch_and_heads
+@pytest.mark.parametrize("name", some("linear"))
+def test_our_own_vjp_with_explicit_axes(name, split):
+    call, mesh = causal_call(name), mesh_of("Explicit")
+
+    def ours(inputs, key_mask, cotangent):
+        args, options = call.arrange(inputs, aa.Dynamics)[0], call.options | {"key_mask": key_mask}
+        out, pullback = aa.vjp(getattr(aa, call.function), *args, **options)
+        gradients = zip(call.inputs, jax.tree.leaves(pullback(cotangent)), strict=True)
+        return {"out": out} | {f"grad_{name}": x for name, x in gradients}
+
+    check(call, None, mesh, split, lambda _: jax.jit(ours))
+    if name == "linear" and split == "batch":
+        check(call, None, mesh, split, lambda _: ours)
+
+
+@by_batch_and_heads
 def test_shard_map_runs_the_kernel_on_each_device(mechanism, split):
     call, mesh = causal_call(mechanism), mesh_of("Explicit")
     check(call, mapped(call, mesh, split, impl="fused"), mesh, split)

@@ -85,6 +85,14 @@ class JaxBackend(StandardBackend):
             return f"there is no kernel for JAX's {platform} device"
         return (_HOST_KERNEL,)
 
+    def directly(
+        self,
+        compute: Callable[[Arrays], Sequence[Array]],
+        arrays: Arrays,
+        likes: Sequence[Array] = (),
+    ) -> Sequence[Array]:
+        return without_explicit_axes(compute, arrays, likes)
+
     def run(self, task: Task, arrays: Arrays) -> Sequence[Array]:
         return without_explicit_axes(partial(self._run, task), arrays)
 

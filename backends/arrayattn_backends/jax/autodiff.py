@@ -8,9 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 
-from arrayattn_backends.jax.sharding import varying_like
+from arrayattn_backends.folding import folded
+from arrayattn_backends.jax.sharding import is_spread, varying_like
 from arrayattn_backends.problems import Array
 from arrayattn_backends.protocols import Arrays, Task
 
@@ -22,18 +25,55 @@ def _with_twin(compute: Callable[..., Any], trace: Callable[..., Any]) -> Callab
     return function
 
 
+def _foldable(
+    compute: Callable[[Task, Sequence[Array]], Sequence[Array]],
+    task: Task,
+    names: Sequence[str | None],
+    wanted: Sequence[str] | None,
+    inputs: Sequence[Array],
+) -> tuple[Array, ...]:
+    """`compute(task, inputs)`, which `vmap` makes one call of. The rest is as `folded` takes it."""
+
+    def plain(inputs: Sequence[Array]) -> tuple[Array, ...]:
+        return tuple(compute(task, inputs))
+
+    # With no trace, custom_vmap would start one, and a callback would be compiled for each call.
+    if not any(isinstance(x, jax.core.Tracer) for x in inputs) or is_spread(inputs):
+        return plain(inputs)
+
+    def again(task: Task, joined: Sequence[Array]) -> Sequence[Array]:
+        return _foldable(compute, task, names, wanted, joined)
+
+    def rule(_: int, batched: Sequence[Any], inputs: Sequence[Array]) -> tuple[Any, Any]:
+        mapped = [bool(x) for x in batched[0]]
+        found: Sequence[Array] | None = folded(jnp, task, names, inputs, mapped, wanted, again)
+        if found is None:
+            found = jax.vmap(plain, ([0 if x else None for x in mapped],))(inputs)
+        return tuple(found), (True,) * len(found)
+
+    function = custom_vmap(plain)
+    function.def_vmap(rule)
+    results: tuple[Array, ...] = function(list(inputs))
+    return results
+
+
 def run_differentiable(task: Task, arrays: Arrays) -> Sequence[Array]:
     names, traceable = tuple(arrays), task.traceable()
 
     def named(inputs: Sequence[Array]) -> Arrays:
         return dict(zip(names, inputs, strict=True))
 
+    def output(*inputs: Array) -> tuple[Array, ...]:
+        return _foldable(lambda task, x: task.output(named(x)), task, names, None, inputs)
+
+    def with_kept(inputs: Sequence[Array]) -> tuple[Array, ...]:
+        return _foldable(lambda task, x: task.forward(named(x)), task, names, None, inputs)
+
     def forward(*given: Any) -> tuple[Any, Any]:
         inputs = tuple(x.value for x in given)
         perturbed = [name for name, x in zip(names, given, strict=True) if x.perturbed]
         wanted = [name for name in perturbed if name in task.variables]
-        twins = _with_twin(lambda x: task.forward(named(x)), lambda x: traceable.forward(named(x)))
-        results = twins(inputs)
+        results = _with_twin(with_kept, lambda x: traceable.forward(named(x)))(inputs)
         # A dictionary's keys are static, so they carry what this trace wants to its backward.
         return results[: task.outputs], (inputs, results, dict.fromkeys(wanted, ()))
 
@@ -41,8 +81,14 @@ def run_differentiable(task: Task, arrays: Arrays) -> Sequence[Array]:
         inputs, results, wanted = kept
         cotangents = [None if isinstance(x, SymbolicZero) else x for x in given]
 
+        def pull_back(task: Task, operands: Sequence[Array]) -> Sequence[Array]:
+            arrays, rest = named(operands[: len(names)]), operands[len(names) :]
+            return task.backward(arrays, rest[task.outputs :], rest[: task.outputs], list(wanted))
+
         def compute(inputs: Any, results: Any, cotangents: Any) -> Any:
-            return task.backward(named(inputs), results, cotangents, list(wanted))
+            rest = [*cotangents, *results]
+            labels = [*names, *[None] * len(rest)]
+            return _foldable(pull_back, task, labels, list(wanted), [*inputs, *rest])
 
         def trace(inputs: Any, _: Any, cotangents: Any) -> Any:
             results = traceable.forward(named(inputs))
@@ -51,7 +97,7 @@ def run_differentiable(task: Task, arrays: Arrays) -> Sequence[Array]:
         gradients = varying_like(_with_twin(compute, trace)(inputs, results, cotangents), inputs)
         return tuple(map(dict(zip(wanted, gradients, strict=True)).get, names))
 
-    function = jax.custom_vjp(lambda *inputs: tuple(task.output(named(inputs))))
+    function = jax.custom_vjp(output)
     function.defvjp(forward, backward, symbolic_zeros=True)
     outputs: Sequence[Array] = function(*arrays.values())
     return outputs

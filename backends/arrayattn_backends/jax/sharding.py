@@ -60,9 +60,12 @@ def placed_like(result: Array, data: Array) -> Array:
 
 
 def without_explicit_axes(
-    compute: Callable[[Arrays], Sequence[Array]], arrays: Arrays
+    compute: Callable[[Arrays], Sequence[Array]], arrays: Arrays, likes: Sequence[Array] = ()
 ) -> Sequence[Array]:
-    """`compute(arrays)`, with XLA left to choose how each step is split."""
+    """`compute(arrays)`, with XLA left to choose how each step is split.
+
+    Each result is split as its one of the `likes` is, or else as the data.
+    """
     mesh = next((mesh for mesh in _meshes(arrays) if mesh.explicit_axes), None)
     if mesh is None:
         return compute(arrays)
@@ -70,5 +73,6 @@ def without_explicit_axes(
     with jax.sharding.use_abstract_mesh(automatic):
         results = compute({name: reshard(x, PartitionSpec()) for name, x in arrays.items()})
     data = next(iter(arrays.values()))
-    specs = [_split_like(jax.typeof(data).sharding, data, x) for x in results]
+    specs = [jax.typeof(x).sharding.spec for x in likes]
+    specs = specs or [_split_like(jax.typeof(data).sharding, data, x) for x in results]
     return [reshard(x, NamedSharding(mesh, spec)) for x, spec in zip(results, specs, strict=True)]

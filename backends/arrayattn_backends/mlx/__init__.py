@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 
 from arrayattn_backends.metal import DTYPES, MetalKernel
-from arrayattn_backends.mlx.autodiff import differentiable
+from arrayattn_backends.mlx.autodiff import differentiable, mappable
 from arrayattn_backends.mlx.fast import FastAttention, FastStrips
 from arrayattn_backends.mlx.metal import MlxRuntime
 from arrayattn_backends.mlx.namespace import xp
@@ -102,6 +102,15 @@ class MlxBackend(StandardBackend):
         if self.on_accelerator(like) and mx.metal.is_available():
             return self._one_call, self._metal, self._strips
         return self._one_call, self._strips
+
+    def directly(
+        self,
+        compute: Callable[[Arrays], Sequence[Array]],
+        arrays: Arrays,
+        likes: Sequence[Array] = (),
+    ) -> Sequence[Array]:
+        step = mappable(lambda x: compute(dict(zip(arrays, x, strict=True))), len(arrays))
+        return step(list(arrays.values()))
 
     def run(self, task: Task, arrays: Arrays) -> Sequence[Array]:
         names = (*task.variables, *(name for name in arrays if name not in task.variables))

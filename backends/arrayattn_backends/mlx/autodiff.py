@@ -10,14 +10,14 @@ from typing import Any
 
 import mlx.core as mx
 
+from arrayattn_backends.folding import folded
+from arrayattn_backends.mlx.namespace import xp
 from arrayattn_backends.problems import Array
 from arrayattn_backends.protocols import Task
 
 Arrays = Sequence[Array]
 Step = Callable[[Arrays], Arrays]
-
-# MLX cannot map a kernel, so vmap calls it for each item. Past this many, one portable call serves.
-_MOST_CALLS = 64
+Fold = Callable[[Arrays, Sequence[bool]], Arrays | None]  # from the inputs, and which are mapped
 
 
 def _tuple(arrays: Any) -> tuple[Array, ...]:
@@ -25,45 +25,84 @@ def _tuple(arrays: Any) -> tuple[Array, ...]:
     return tuple(arrays) if isinstance(arrays, tuple | list) else (arrays,)
 
 
+def _each_item(step: Step, inputs: Arrays, axes: Sequence[int | None]) -> Arrays:
+    placed = list(zip(inputs, axes, strict=True))
+    size = next(x.shape[axis] for x, axis in placed if axis is not None)
+    if size == 0:  # one item of zeros gives the shapes
+        zeros = [x if axis is None else x.sum(axis).astype(x.dtype) for x, axis in placed]
+        return tuple(x[None][:0] for x in step(zeros))
+    results = [
+        step([x if axis is None else mx.take(x, n, axis) for x, axis in placed])
+        for n in range(size)
+    ]
+    return tuple(mx.stack(list(parts)) for parts in zip(*results, strict=True))
+
+
+def mappable(compute: Step, primals: int) -> Step:
+    """`compute`, which `mx.vmap` calls for each item if it maps any of the first `primals` inputs.
+
+    MLX's own rule for &, | and ^ gives wrong numbers where only one side is mapped. The other
+    inputs are tangents or cotangents, which reach none of those.
+    """
+
+    def vmap(given: Any, in_axes: Any) -> tuple[Arrays, tuple[int, ...]]:
+        inputs, axes = _tuple(given), _tuple(in_axes)
+        if any(axis is not None for axis in axes[:primals]):
+            outputs = _each_item(run, inputs, axes)
+        else:
+            mapped = mx.vmap(lambda *x: tuple(compute(x)), in_axes=axes)
+            outputs = mappable(lambda x: mapped(*x), primals)(inputs)
+        return outputs, (0,) * len(outputs)
+
+    def run(inputs: Arrays) -> Arrays:
+        return _tuple(custom(*inputs))
+
+    custom: Any = mx.custom_function(lambda *inputs: tuple(compute(inputs)))
+    custom.vmap(vmap)
+    return run
+
+
 def _with_derivatives(
     compute: Step,
     trace: Step,
+    fold: Fold,
     variables: int,
-    on_gpu: bool,
     pull_back: Callable[..., Arrays] | None = None,
 ) -> Step:
     """`compute`, with derivatives in its first `variables` inputs taken from its twin `trace`."""
 
-    def of_variables(inputs: Arrays) -> Callable[..., list[Array]]:
-        return lambda *varied: list(trace((*varied, *inputs[variables:])))
+    def derivative(transform: Callable[..., Any], inputs: Arrays, seeds: Arrays) -> Arrays:
+        count = len(inputs)
+
+        def of_twin(x: Arrays) -> Arrays:
+            def twin(*varied: Array) -> list[Array]:
+                return list(trace((*varied, *x[variables:count])))
+
+            return tuple(transform(twin, list(x[:variables]), list(x[count:]))[1])
+
+        return mappable(of_twin, count)((*inputs, *seeds))
 
     def vjp(primals: Any, cotangents: Any, outputs: Any) -> Arrays:
         inputs = _tuple(primals)
         if pull_back is None:
-            traced = of_variables(inputs)
-            gradients = mx.vjp(traced, list(inputs[:variables]), list(_tuple(cotangents)))[1]
+            gradients = derivative(mx.vjp, inputs, _tuple(cotangents))
         else:
-            gradients = list(pull_back(inputs, _tuple(outputs), _tuple(cotangents)))
+            gradients = pull_back(inputs, _tuple(outputs), _tuple(cotangents))
         return (*gradients, *map(mx.zeros_like, inputs[variables:]))
 
     def jvp(primals: Any, tangents: Any) -> Arrays:
         inputs = _tuple(primals)
         pairs = zip(inputs[:variables], _tuple(tangents), strict=False)
         filled = [mx.zeros_like(x) if tangent is None else tangent for x, tangent in pairs]
-        return tuple(mx.jvp(of_variables(inputs), list(inputs[:variables]), filled)[1])
+        return derivative(mx.jvp, inputs, filled)
 
-    def vmap(primals: Any, axes: Any) -> tuple[Arrays, tuple[int, ...]]:
-        placed = list(zip(_tuple(primals), _tuple(axes), strict=True))
-        size = next(x.shape[axis] for x, axis in placed if axis is not None)
-        if on_gpu and 0 < size <= _MOST_CALLS:
-            results = [
-                run([x if axis is None else mx.take(x, n, axis) for x, axis in placed])
-                for n in range(size)
-            ]
-            outputs = tuple(mx.stack(list(parts)) for parts in zip(*results, strict=True))
-        else:
-            outputs = mx.vmap(lambda *x: tuple(trace(x)), in_axes=_tuple(axes))(*_tuple(primals))
-        return outputs, (0,) * len(outputs)
+    def vmap(primals: Any, in_axes: Any) -> tuple[Arrays, tuple[int, ...]]:
+        inputs, axes = _tuple(primals), _tuple(in_axes)
+        placed = zip(inputs, axes, strict=True)
+        in_front = [x if axis is None else mx.moveaxis(x, axis, 0) for x, axis in placed]
+        outputs = fold(in_front, [axis is not None for axis in axes])
+        outputs = _each_item(run, inputs, axes) if outputs is None else outputs
+        return tuple(outputs), (0,) * len(outputs)
 
     def run(inputs: Arrays) -> Arrays:
         return _tuple(custom(*inputs))
@@ -75,39 +114,52 @@ def _with_derivatives(
     return run
 
 
+def _forward(task: Task, names: tuple[str, ...], inputs: Arrays) -> Arrays:
+    return task.forward(dict(zip(names, inputs, strict=True)))
+
+
 @lru_cache(maxsize=256)
 def differentiable(task: Task, names: tuple[str, ...], on_gpu: bool) -> Step:
     """The task's forward, as a function of the named arrays. Its variables must come first."""
-    outputs, stop = task.outputs, task.outputs + len(names)
 
-    def forward(task: Task, inputs: Arrays) -> Arrays:
-        return task.forward(dict(zip(names, inputs, strict=True)))
+    def forward(inputs: Arrays) -> Arrays:
+        return _forward(task, names, inputs)
+
+    def again(task: Task, inputs: Arrays) -> Arrays:
+        return differentiable(task, names, on_gpu)(inputs)
+
+    return _with_derivatives(
+        # MLX skips a compile inside a transform, so one around the backward would never apply.
+        mx.compile(forward) if on_gpu else forward,
+        lambda inputs: _forward(task.traceable(), names, inputs),
+        lambda inputs, mapped: folded(xp, task, names, inputs, mapped, None, again),
+        len(task.variables),
+        lambda inputs, results, cotangents: _gradients(task, names, on_gpu)(
+            (*cotangents[: task.outputs], *inputs, *map(mx.stop_gradient, results))
+        ),
+    )
+
+
+@lru_cache(maxsize=256)
+def _gradients(task: Task, names: tuple[str, ...], on_gpu: bool) -> Step:
+    """(*cotangents, *arrays, *results) → the gradients of the task's variables."""
+    outputs, stop = task.outputs, task.outputs + len(names)
 
     def backward(task: Task, operands: Arrays, results: Arrays) -> Arrays:
         # MLX does not say which gradients it wants, but never evaluates the others.
         arrays = dict(zip(names, operands[outputs:stop], strict=True))
         return task.backward(arrays, results, operands[:outputs], task.variables)
 
-    def traced_backward(operands: Arrays) -> Arrays:
+    def trace(operands: Arrays) -> Arrays:
         traceable = task.traceable()
-        return backward(traceable, operands, forward(traceable, operands[outputs:stop]))
+        return backward(traceable, operands, _forward(traceable, names, operands[outputs:stop]))
 
-    def own_forward(inputs: Arrays) -> Arrays:
-        return forward(task, inputs)
+    def again(task: Task, operands: Arrays) -> Arrays:
+        return _gradients(task, names, on_gpu)(operands)
 
-    gradients = _with_derivatives(
-        lambda x: backward(task, x, x[stop:]),
-        traced_backward,
-        outputs + len(task.variables),
-        on_gpu,
-    )
-    return _with_derivatives(
-        # MLX skips a compile inside a transform, so one around the backward would never apply.
-        mx.compile(own_forward) if on_gpu else own_forward,
-        lambda inputs: forward(task.traceable(), inputs),
-        len(task.variables),
-        on_gpu,
-        lambda inputs, results, cotangents: gradients(
-            (*cotangents[:outputs], *inputs, *map(mx.stop_gradient, results))
-        ),
-    )
+    def fold(operands: Arrays, mapped: Sequence[bool]) -> Arrays | None:
+        labels = [*[None] * outputs, *names, *[None] * (len(operands) - stop)]
+        return folded(xp, task, labels, operands, mapped, task.variables, again)
+
+    variables = outputs + len(task.variables)
+    return _with_derivatives(lambda x: backward(task, x, x[stop:]), trace, fold, variables)

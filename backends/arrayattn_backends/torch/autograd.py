@@ -7,13 +7,15 @@ statistics as constants would be silently wrong.
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
+import array_api_compat.torch
 import torch
 from torch.autograd import forward_ad
 
+from arrayattn_backends.folding import folded
 from arrayattn_backends.problems import Array
 from arrayattn_backends.protocols import Arrays, Task
 
@@ -106,6 +108,22 @@ def _or_zeros(arrays: Tensors, likes: Tensors) -> tuple[Array, ...]:
     return tuple(torch.zeros_like(like) if x is None else x for x, like in pairs)
 
 
+def _as_one_call(
+    step: _Forward | _Backward, inputs: Tensors, in_dims: Sequence[int | None]
+) -> Tensors | None:
+    before, wanted = (0, None) if isinstance(step, _Forward) else (step.task.outputs, step.wanted)
+    pairs = zip(inputs, in_dims, strict=True)
+    return folded(
+        array_api_compat.torch,
+        step.task,
+        [*[None] * before, *step.names, *[None] * (len(inputs) - step.variables)],
+        [x if axis is None else x.movedim(axis, 0) for x, axis in pairs],
+        [axis is not None for axis in in_dims],
+        wanted,
+        lambda task, joined: _record(replace(step, task=task), *joined),
+    )
+
+
 class _Recorded(torch.autograd.Function):
     @staticmethod
     def forward(step: _Forward | _Backward, *inputs: Array) -> Tensors:
@@ -157,7 +175,9 @@ class _Recorded(torch.autograd.Function):
             pairs = zip(inputs, in_dims, strict=True)
             return [x if axis is None else x.select(axis, index) for x, axis in pairs]
 
-        if info.batch_size:
+        if (together := _as_one_call(inputs[0], inputs[1:], in_dims[1:])) is not None:
+            outputs = tuple(together)
+        elif info.batch_size:
             items = [_record(*item(index)) for index in range(info.batch_size)]
             outputs = tuple(torch.stack(parts) for parts in zip(*items, strict=True))
         else:  # one item of zeros gives the shapes

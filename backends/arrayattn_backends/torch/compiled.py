@@ -4,14 +4,14 @@ An operator has no forward mode, and torch would give zeros for it. So where tor
 mode follows a call, the operators go inside the same autograd function as in eager code.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from arrayattn_backends.problems import Array
-from arrayattn_backends.protocols import Arrays, Task
+from arrayattn_backends.protocols import Arrays, Axes, Task
 from arrayattn_backends.torch import operators
 from arrayattn_backends.torch.autograd import is_transformed, run_recorded
 
@@ -62,6 +62,12 @@ class _Opaque:
 
     def traceable(self) -> Task:
         return self.task.traceable()
+
+    def axes(self, names: Collection[str]) -> Axes | None:
+        return self.task.axes(names)
+
+    def with_heads(self, times: int) -> Task:
+        return replace(self, task=self.task.with_heads(times))
 
     def shapes_only(self) -> Task:
         return self.task.shapes_only()
