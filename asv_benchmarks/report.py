@@ -26,6 +26,7 @@ from asv_benchmarks.benchmarks import (
     portable,
     rules,
     scaling,
+    states,
     surroundings,
     targets,
     training,
@@ -101,6 +102,12 @@ def peak_memory_cell(benchmark: fused_models.FusedMemory, case: Case) -> str:
     return f"{benchmark.track_added_peak(*case) / MIB:,.0f} MiB"
 
 
+def cost_cell(benchmark: states.Costs, case: Case) -> str:
+    cost = benchmark.track_cost(*case)
+    text = f"{cost / MIB:.0f} MiB" if case[0] == "memory" else duration(cost)
+    return flagged(text, cost, benchmark.limit)
+
+
 class Table(NamedTuple):
     """The benchmark's first `row_axes` parameters make the rows, and the others the columns."""
 
@@ -139,6 +146,43 @@ TABLES = {
         ratio_cell,
     ),
     "new-rule": Table("A rule that has just been defined", rules.NewRule, new_rule_cell),
+    "states-onnx": Table(
+        f"State rules' forward at {states.SHAPE} against ONNX Runtime, on one thread, "
+        f"target ≤ {states.AgainstOnnxRuntime.limit}",
+        states.AgainstOnnxRuntime,
+        ratio_cell,
+    ),
+    "states-transformers": Table(
+        "Gated DeltaNet against Transformers' chunked torch code, "
+        f"target ≤ {states.AgainstTransformers.limit}",
+        states.AgainstTransformers,
+        ratio_cell,
+    ),
+    "states-own": Table(
+        "State rules against each other",
+        states.AgainstGatedDeltaNet,
+        ratio_cell,
+        ["Work", "Against", "Target"],
+        1,
+        target_row(states.TARGETS),
+    ),
+    "states-peak": Table(
+        "Gated DeltaNet forward, as a share of one core's measured peak",
+        states.AgainstPeak,
+        peak_cell,
+    ),
+    "states-costs": Table(
+        "From a definition to the first gradient, KDA's memory at length 16,384, and a token",
+        states.Costs,
+        cost_cell,
+    ),
+    "states-factors": Table(
+        f"Causal AGF and linear attention at {states.SHAPE[:3]} against our causal softmax",
+        states.CausalFactors,
+        ratio_cell,
+        ["Mechanism", "Width"],
+        2,
+    ),
     "batches": Table(
         f"Real batches at {batches.SHAPE}",
         batches.RealBatches,

@@ -25,6 +25,7 @@ from arrayattn_backends.problems import (
 from arrayattn_backends.protocols import RecurrentKernel
 
 _PEAK_STEP = 16.0
+_NO_KEYS = 2.0**-60  # stands for a total of zero; any other is at least exp(−_PEAK_STEP / 2)
 
 
 def _rule(
@@ -52,10 +53,12 @@ def _rule(
     state = xp.exp(earlier - peak)[:, None] * state + xp.outer(key, v)
     if polynomials is None:
         # Without what all features share, a very negative peak adds to q without rounding.
-        left = factors.linear_left(xp, q, peak - xp.max(peak, -1, True), total)
+        features, growth = factors.query_features(xp, q, peak - xp.max(peak, -1, True))
+        left = factors.normalised(xp, xp._with_slope(features, q, features / growth), total)
     else:
-        left = factors.graph_filter_left(xp, q, s, theta, polynomials, total)
-    return state, left.value @ state
+        total = xp._with_slope(xp.maximum(total, _NO_KEYS), total, 1.0)
+        left = factors.graph_filter_left(xp, q, s, theta, polynomials, total).value
+    return state, left @ state
 
 
 class _OwnNamespace(StateNamespace):
@@ -85,10 +88,9 @@ class _OwnNamespace(StateNamespace):
         return found
 
     def sigmoid(self, x: Traced) -> Traced:
-        small = self.exp(-abs(x))
-        upper = 1 / (1 + small)
-        lower = small * upper
-        return self._with_slope(self.where(x < 0, lower, upper), x, lower * upper)
+        odds = self.exp(self.minimum(-x, 80.0))  # which float32 still holds
+        value = 1 / (1 + odds)
+        return self._with_slope(value, x, value * odds * value)
 
 
 @lru_cache(maxsize=64)

@@ -12,6 +12,7 @@ from arrayattn._engines.arrays import (
     group_heads,
     hide,
     lowest,
+    nonzero,
     sum_to,
     ungroup_heads,
     widen,
@@ -54,6 +55,7 @@ class _Operands:
     def left(self, q: Array, s: Array | None, peak: Array, total: Array) -> factors.Left:
         if self.filter is None:
             return factors.linear_left(self.xp, q, peak, total)
+        total = nonzero(self.xp, total)
         return factors.graph_filter_left(self.xp, q, s, self.theta, self.filter.recurrence, total)
 
     def gradients(

@@ -73,8 +73,8 @@ def filter_moments(xp: Any, d_response: Array, terms: list[Array]) -> Array:
 def graph_filter_left(
     xp: Any, u: Array, s: Array, theta: Array, recurrence: Basis, total: Array
 ) -> Left:
-    """U ⊙ F, over the total that makes R a softmax over tokens."""
-    x, mixture, share = sigmoid(xp, s), feature_softmax(xp, u), 1 / nonzero(xp, total)
+    """U ⊙ F, over the total that makes R a softmax over tokens, which must not be zero."""
+    x, mixture, share = sigmoid(xp, s), feature_softmax(xp, u), 1 / total
     left = mixture * filter_response(xp, x, theta, recurrence) * share
 
     def pull_back(d_left: Array) -> LeftGradients:
@@ -104,13 +104,21 @@ def log_feature_slope(xp: Any, x: Array) -> Array:
     return 1 / (1 + xp.maximum(x, _zero_row(xp, x)))
 
 
-def linear_left(xp: Any, q: Array, peak: Array, total: Array) -> Left:
-    """The query's features, over their product with the sum of the keys' features."""
+def query_features(xp: Any, q: Array, peak: Array) -> tuple[Array, Array]:
+    """(elu(q) + 1)·exp(peak) in any unit, and what divides that to give its slope."""
     zero = _zero_row(xp, q)
-    exponent = xp.minimum(q, zero) + xp.where(total == 0, 0.0, peak)
-    growth = 1 + xp.maximum(q, zero)
-    features = growth * xp.exp(exponent - xp.max(exponent, axis=-1, keepdims=True))
-    left = features / nonzero(xp, xp.sum(features * total, axis=-1, keepdims=True))
+    exponent, growth = xp.minimum(q, zero) + peak, 1 + xp.maximum(q, zero)
+    return growth * xp.exp(exponent - xp.max(exponent, axis=-1, keepdims=True)), growth
+
+
+def normalised(xp: Any, features: Array, total: Array) -> Array:
+    """Over their product with the sum of the keys' features."""
+    return features * (1 / nonzero(xp, xp.sum(features * total, axis=-1, keepdims=True)))
+
+
+def linear_left(xp: Any, q: Array, peak: Array, total: Array) -> Left:
+    features, growth = query_features(xp, q, xp.where(total == 0, 0.0, peak))
+    left = normalised(xp, features, total)
 
     def pull_back(d_left: Array) -> LeftGradients:
         d_log_left = left * d_left

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from ._libraries import Array, require
 
@@ -43,36 +44,41 @@ def openvino_attention(tensors: Sequence[Array], causal: bool) -> Attention:
     return lambda: (request.infer(share_outputs=True), out)[1]
 
 
+def onnxruntime_session(
+    operator: str,
+    inputs: list[str],
+    outputs: list[str],
+    feed: dict[str, Array],
+    settings: dict[str, Any],
+) -> Any:
+    """For one of its own operators, on float32 arrays."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, at import
+    runtime, onnx = require("onnxruntime"), require("onnx")
+    runtime.disable_telemetry_events()  # for the Windows builds that ignore that variable
+    make, kind = onnx.helper, onnx.TensorProto.FLOAT
+    graph = make.make_graph(
+        [make.make_node(operator, inputs, outputs, domain="com.microsoft", **settings)],
+        operator,
+        [make.make_tensor_value_info(name, kind, x.shape) for name, x in feed.items()],
+        [make.make_tensor_value_info(name, kind, None) for name in outputs],
+    )
+    opsets = [make.make_opsetid("", 21), make.make_opsetid("com.microsoft", 1)]
+    model = make.make_model(graph, opset_imports=opsets, ir_version=10)
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    return runtime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+
+
 def onnxruntime_attention(tensors: Sequence[Array], causal: bool) -> Attention:
     """Its own MultiHeadAttention, which takes the heads side by side."""
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, at import
-    runtime, onnx, torch = require("onnxruntime"), require("onnx"), require("torch")
-    runtime.disable_telemetry_events()  # for the Windows builds that ignore that variable
+    torch = require("torch")
     if tensors[0].dtype != torch.float32:
         raise NotImplementedError("ONNX Runtime has no bfloat16 attention on a CPU")
     batch, heads, length, width = tensors[0].shape
     arrays = [x.transpose(1, 2).reshape(batch, length, -1).numpy() for x in tensors]
-    feed, make = dict(zip("qkv", arrays, strict=True)), onnx.helper
-    node = make.make_node(
-        "MultiHeadAttention",
-        list(feed),
-        ["out"],
-        domain="com.microsoft",
-        num_heads=heads,
-        unidirectional=int(causal),
-    )
-    *inputs, output = (
-        make.make_tensor_value_info(name, onnx.TensorProto.FLOAT, arrays[0].shape)
-        for name in [*feed, "out"]
-    )
-    model = make.make_model(
-        make.make_graph([node], "attention", inputs, [output]),
-        opset_imports=[make.make_opsetid("", 21), make.make_opsetid("com.microsoft", 1)],
-        ir_version=10,
-    )
-    options = runtime.SessionOptions()
-    options.intra_op_num_threads = options.inter_op_num_threads = 1
-    session = runtime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    feed = dict(zip("qkv", arrays, strict=True))
+    settings = {"num_heads": heads, "unidirectional": int(causal)}
+    session = onnxruntime_session("MultiHeadAttention", list(feed), ["out"], feed, settings)
 
     def attend() -> Array:
         (out,) = session.run(None, feed)

@@ -72,7 +72,7 @@ class TwoThreads(Ratio):
         self.work, self.baseline = softmax.ours(threads=2), softmax.ours()
 
 
-def _multiply_adds(dtype: str) -> Callable[[int], float]:
+def multiply_adds(dtype: str) -> Callable[[int], float]:
     """A function of _peak.c, built for this very processor."""
     compiler = shutil.which("cc")
     if compiler is None:
@@ -98,8 +98,8 @@ class AgainstPeak(Ratio):
     flops = 2 * 2 * math.prod(SHAPE) * SHAPE[2]
 
     def setup(self, dtype: str, **_: Any) -> None:
-        multiply_adds = _multiply_adds(dtype)
-        if not (flops_per_round := multiply_adds(1)):
+        products = multiply_adds(dtype)
+        if not (flops_per_round := products(1)):
             raise NotImplementedError(f"this processor has no {dtype} products")
         rounds = round(self.flops / flops_per_round)
-        self.work, self.baseline = Softmax(dtype).ours(), lambda: multiply_adds(rounds)
+        self.work, self.baseline = Softmax(dtype).ours(), lambda: products(rounds)

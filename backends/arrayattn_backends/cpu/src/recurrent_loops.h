@@ -21,7 +21,7 @@ struct Walk {
     Link<T> links[kMoments][kMostTaps];
     int count[kMoments];
     Index tokens, rows;
-    const bool* applies;  // null if the state never decays
+    const bool* applies;  // the tokens at which the state decays
     Slot<T> factor;
     Upcoming* upcoming;
     Index lines_a_token;
@@ -29,7 +29,7 @@ struct Walk {
     void add(int moment, Link<T> link) { links[moment][count[moment]++] = link; }
 };
 
-constexpr Index kTokensPerAsking = 4;  // for upcoming memory
+constexpr Index kTokensPerAsking = 8;  // for upcoming memory
 
 template <class T>
 constexpr int kTall = kRegisters / 4 < kLanes<T> ? kRegisters / 4 : kLanes<T>;
@@ -63,21 +63,18 @@ struct Tile {
         for (int w = 0; w < kWide; ++w) y[w] = load(in_lanes + w * stride);
         each([&](V& own, int r, int w, Index) { own = multiply_add(V(by_row[r]), y[w], own); });
     }
-    // The sum over the rows of the tile times other(r, at).
+    // Adds the sum over the tile's rows, each times other(r, at).
     template <class Other>
-    ARRAYATTN_INLINE void contract(T* to, Index stride, bool adds, Other other) {
-        V sums[2][kWide];
+    ARRAYATTN_INLINE void contract(T* to, Index stride, Other other) {
+        V sums[kWide];
         ARRAYATTN_UNROLL
-        for (int w = 0; w < kWide; ++w) sums[0][w] = adds ? load(to + w * stride) : V(0);
-        each([&](V& own, int r, int w, Index at) {
-            V& sum = sums[r % 2][w];
-            sum = r == 1 ? own * other(r, at) : multiply_add(own, other(r, at), sum);
-        });
+        for (int w = 0; w < kWide; ++w) sums[w] = load(to + w * stride);
+        each([&](V& own, int r, int w, Index at) { sums[w] = multiply_add(own, other(r, at), sums[w]); });
         ARRAYATTN_UNROLL
-        for (int w = 0; w < kWide; ++w) store(to + w * stride, sums[0][w] + sums[1][w]);
+        for (int w = 0; w < kWide; ++w) store(to + w * stride, sums[w]);
     }
-    ARRAYATTN_INLINE void read(const T* by_row, T* to, Index stride, bool adds) {
-        contract(to, stride, adds, [&](int r, Index) { return V(by_row[r]); });
+    ARRAYATTN_INLINE void read(const T* by_row, T* to, Index stride) {
+        contract(to, stride, [&](int r, Index) { return V(by_row[r]); });
     }
     template <bool kInLanes>
     ARRAYATTN_INLINE void decay(const T* factor, Index stride) {
@@ -86,6 +83,14 @@ struct Tile {
         });
     }
 };
+
+template <int kWide, class T>
+ARRAYATTN_INLINE void clear_panels(T* first, Index tokens, Index stride) {
+    for (Index at = 0; at < tokens * kLanes<T>; at += kLanes<T>) {
+        ARRAYATTN_UNROLL
+        for (int w = 0; w < kWide; ++w) store(first + at + w * stride, rounded(Vec<T>(0)));
+    }
+}
 
 // A walk's vectors for one tile. A count of kNone is known only at run time.
 template <class T, int kCount>
@@ -106,11 +111,16 @@ struct TileLinks {
     ARRAYATTN_INLINE int count() const { return kCount == kNone ? own_count : kCount; }
 
     template <bool kWrites, class AnyTile>
-    ARRAYATTN_INLINE void apply(AnyTile& tile, Index at, Index stride, bool adds) const {
+    ARRAYATTN_INLINE void apply(AnyTile& tile, Index at, Index stride) const {
         for (int n = 0; n < count(); ++n) {
             if (kWrites) tile.write(by_row[n] + at, in_lanes[n] + at, stride);
-            if (!kWrites) tile.read(by_row[n] + at, in_lanes[n] + at, stride, adds);
+            if (!kWrites) tile.read(by_row[n] + at, in_lanes[n] + at, stride);
         }
+    }
+
+    template <int kWide>
+    ARRAYATTN_INLINE void clear(Index tokens, Index stride) const {
+        for (int n = 0; n < count(); ++n) clear_panels<kWide>(in_lanes[n], tokens, stride);
     }
 };
 
@@ -132,29 +142,39 @@ ARRAYATTN_LOOP void walk_tile(const Walk<T>& walk, const TileWork<T>& work) {
     const T* const factor = kTransposed ? walk.factor.at(work.panel, 0) : walk.factor.feature(work.row);
     const auto [state, row, panel, stride, history, d_decay, keeps_state] = work;
     const Index tokens = walk.tokens, factor_stride = walk.factor.stride;
-    const bool *const applies = walk.applies, adds = row > 0;
-    Upcoming& upcoming = *walk.upcoming;
-    const Index lines = walk.lines_a_token * kTokensPerAsking;
+    const bool* const applies = walk.applies;
+    if (row == 0) {  // the first tile of those that add up a read
+        if (kForward) before.template clear<kWide>(tokens, stride);
+        (kForward ? after : writes).template clear<kWide>(tokens, stride);
+        if (!kForward && kTransposed && history) clear_panels<kWide>(d_decay, tokens, stride);
+    }
     Tile<T, kWide> tile;
     tile.fetch(state);
-    for (Index n = 0; n < tokens; ++n) {
-        const Index t = kForward ? n : tokens - 1 - n, at = t * kLanes<T>;
-        if (n % kTokensPerAsking == 0) upcoming.ask(lines);
-        if constexpr (kForward) {
-            before.template apply<false>(tile, at, stride, adds);
-            if (applies && applies[t]) tile.template decay<kTransposed>(factor + at, factor_stride);
-            if (kTransposed && history) tile.put(history + t * tile.kSize);
-            writes.template apply<true>(tile, at, stride, adds);
-            after.template apply<false>(tile, at, stride, adds);
-        } else {
-            after.template apply<true>(tile, at, stride, adds);
-            writes.template apply<false>(tile, at, stride, adds);
-            if (kTransposed && history) {
-                const T* const own = history + t * tile.kSize;
-                tile.contract(d_decay + at, stride, adds, [own](int, Index i) { return load(own + i); });
+    for (Index first = 0; first < tokens; first += kTokensPerAsking) {
+        walk.upcoming->ask(walk.lines_a_token * kTokensPerAsking);
+        const Index count = smaller(tokens - first, kTokensPerAsking), step = kForward ? 1 : -1;
+        const Index begin = kForward ? first : tokens - 1 - first, end = begin + step * count;
+        for (Index t = begin; t != end; t += step) {
+            const Index at = t * kLanes<T>;
+            const auto decay = [&] {
+                if (__builtin_expect(applies[t], 0)) tile.template decay<kTransposed>(factor + at, factor_stride);
+            };
+            if constexpr (kForward) {
+                before.template apply<false>(tile, at, stride);
+                decay();
+                if (kTransposed && history) tile.put(history + t * tile.kSize);
+                writes.template apply<true>(tile, at, stride);
+                after.template apply<false>(tile, at, stride);
+            } else {
+                after.template apply<true>(tile, at, stride);
+                writes.template apply<false>(tile, at, stride);
+                if (kTransposed && history) {
+                    const T* const own = history + t * tile.kSize;
+                    tile.contract(d_decay + at, stride, [own](int, Index i) { return load(own + i); });
+                }
+                decay();
+                before.template apply<true>(tile, at, stride);
             }
-            if (applies && applies[t]) tile.template decay<kTransposed>(factor + at, factor_stride);
-            before.template apply<true>(tile, at, stride, adds);
         }
     }
     if (keeps_state) tile.put(state);
@@ -237,7 +257,7 @@ private:
 
     // It joins the writes that follow it.
     ARRAYATTN_INLINE void decay(Index t) {
-        if (!walk_.applies || !walk_.applies[t]) return;
+        if (!walk_.applies[t]) return;
         finish();
         factor_ = walk_.factor.at(0, t);
     }

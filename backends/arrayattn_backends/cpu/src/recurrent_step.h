@@ -32,6 +32,7 @@ public:
     // Gives the taps' vectors the decay, and zeros past their widths.
     void prepare(Workspace<T>& work) const {
         work.is_scaled = false, work.remembers = true;
+        std::memset(work.applies, 0, sizeof work.applies);
         each_tap([&](int moment, const Tap& tap) {
             trim(work, kLikeK, tap.x);
             if (moment == kWrite && (backward_ || !is_fed(tap))) trim(work, kLikeV, tap.y);
@@ -218,7 +219,7 @@ private:
         const Index walks = work.head->state.count() * (program_.has_feedback ? 1 : (rows + kTall<T> - 1) / kTall<T>);
         walk_.lines_a_token = (walk_.upcoming->lines / larger(work.chunk.count, 1) + walks - 1) / walks;
         if (backward_) walk_.lines_a_token = (walk_.lines_a_token + 2) / 3;  // `pull` asks for the rest
-        walk_.applies = work.is_scaled ? work.applies : nullptr;
+        walk_.applies = work.applies;
         walk_.factor = work.is_scaled ? of_decay(work, program_.factor) : work.slot(kLikeK, 0);
     }
 

@@ -22,9 +22,7 @@ struct Run1 {
 };
 struct Run2 {
     template <class At> RULE_FUNCTION void run(RULE_CONTEXT at) {
-        using F = typename At::Float;
-        const auto x0 = op::where(op::equal(at.get(1), F(0.0)), F(0.0), at.get(2) - at.get(3));
-        at.set(4, at.get(0) + x0);
+        at.set(3, at.get(0) + (at.get(1) - at.get(2)));
     }
 };
 struct Run3 {
@@ -38,12 +36,13 @@ struct Run4 {
     template <class At> RULE_FUNCTION void run(RULE_CONTEXT at) {
         using F = typename At::Float;
         const auto x0 = at.get(0);
-        at.set(1, op::where(op::equal(x0, F(0.0)), F(1.0), x0));
+        const auto x1 = tame::divide(F(1.0), op::where(op::equal(x0, F(0.0)), F(1.0), x0));
+        at.set(1, x1);
     }
 };
 struct Run5 {
     template <class At> RULE_FUNCTION void run(RULE_CONTEXT at) {
-        at.set(2, tame::divide(at.get(0), at.get(1)));
+        at.set(2, at.get(0) * at.get(1));
     }
 };
 struct Run6 {
@@ -66,48 +65,40 @@ struct Run7 {
 struct Run8 {
     template <class At> RULE_FUNCTION void run(RULE_CONTEXT at) {
         using F = typename At::Float;
-        at.set(2, op::where(op::logical_not(op::equal(at.get(0), F(0.0))), F(1), F(0)));
-        at.set(3, tame::divide(F(1.0), at.get(1)));
+        const auto x0 = at.get(1);
+        const auto x1 = op::equal(x0, F(0.0));
+        const auto x2 = tame::divide(at.get(0), op::where(x1, F(1.0), x0));
+        at.set(2, -x2);
+        at.set(3, op::where(op::logical_not(x1), F(1), F(0)));
     }
 };
 struct Run9 {
     template <class At> RULE_FUNCTION void run(RULE_CONTEXT at) {
         using F = typename At::Float;
         const auto x0 = at.get(0);
-        const auto x1 = tame::divide(F(1.0), F(1.0) + op::maximum(at.get(3), F(0.0)));
-        const auto x2 = at.get(7);
-        const auto x3 = op::logical_not(op::less(F(0.0), x2));
-        const auto x4 = op::logical_not(op::less(x2, F(0.0)));
-        at.set(8, x0 * (-tame::divide(at.get(1), at.get(2))));
-        at.set(9, x1);
-        at.set(10, x0 * at.get(4));
-        at.set(11, tame::exp(at.get(5) - at.get(6)));
-        at.set(12, op::where(op::equal(x2, F(0.0)), F(0.5), F(1.0)));
-        at.set(13, op::where(x3, F(1), F(0)));
-        at.set(14, op::where(x4, F(1), F(0)));
-        at.set(15, op::where(op::logical_or(x3, x4), F(1), F(0)));
+        const auto x1 = at.get(1);
+        const auto x2 = tame::divide(F(1.0), F(1.0) + op::maximum(at.get(2), F(0.0)));
+        at.set(5, x0 * x1);
+        at.set(6, x2);
+        at.set(7, x0 * at.get(3));
+        at.set(8, tame::divide(x1, at.get(4)));
     }
 };
 struct Run10 {
     template <class At> RULE_FUNCTION void run(RULE_CONTEXT at) {
         using F = typename At::Float;
-        const auto x0 = op::where(op::not_equal(at.get(0), F(0)), at.get(1), F(0.0));
-        at.set(2, x0);
+        const auto x0 = op::where(op::not_equal(at.get(0), F(0)), at.get(1) * at.get(2), F(0.0));
+        at.set(3, x0);
     }
 };
 struct Run11 {
     template <class At> RULE_FUNCTION void run(RULE_CONTEXT at) {
         using F = typename At::Float;
-        const auto x0 = op::not_equal(at.get(3), F(0));
-        const auto x1 = at.get(4);
-        const auto x2 = at.get(2) + op::where(x0, x1 * at.get(5), F(0.0));
-        const auto x3 = at.get(7);
-        const auto x4 = at.get(8);
-        const auto x5 = op::where(op::not_equal(at.get(1), F(0)), ((x2 * at.get(6)) * x3) * x4, F(0.0));
-        const auto x6 = op::where(op::not_equal(at.get(9), F(0)), (x2 * x3) * x4, F(0.0));
-        const auto x7 = op::where(op::not_equal(at.get(0), F(0)), x5 + x6, F(0.0));
-        at.set(11, x7);
-        at.set(12, op::where(x0, x1 * at.get(10), F(0.0)));
+        const auto x0 = op::not_equal(at.get(1), F(0));
+        const auto x1 = at.get(2);
+        const auto x2 = at.get(0) + op::where(x0, x1 * at.get(3), F(0.0));
+        at.set(6, x2 * at.get(4));
+        at.set(7, op::where(x0, x1 * at.get(5), F(0.0)));
     }
 };
 struct Run12 {
@@ -132,6 +123,13 @@ struct Run13 {
 struct Run14 {
     template <class At> RULE_FUNCTION void run(RULE_CONTEXT at) {
         using F = typename At::Float;
+        const auto x0 = op::where(op::not_equal(at.get(0), F(0)), at.get(1), F(0.0));
+        at.set(2, x0);
+    }
+};
+struct Run15 {
+    template <class At> RULE_FUNCTION void run(RULE_CONTEXT at) {
+        using F = typename At::Float;
         const auto x0 = at.get(1);
         const auto x1 = op::minimum(x0, F(0.0)) + tame::log(F(1.0) + op::maximum(x0, F(0.0)));
         const auto x2 = op::where(op::not_equal(at.get(0), F(0)), x1, F(-RULE_INFINITY));
@@ -139,7 +137,7 @@ struct Run14 {
         at.set(3, x2);
     }
 };
-struct Run15 {
+struct Run16 {
     template <class At> RULE_FUNCTION void run(RULE_CONTEXT at) {
         using F = typename At::Float;
         const auto x0 = ((at.get(1) + at.get(2)) * at.get(3)) * at.get(4);
@@ -147,18 +145,16 @@ struct Run15 {
         at.set(5, x1);
     }
 };
-struct Run16 {
+struct Run17 {
     template <class At> RULE_FUNCTION void run(RULE_CONTEXT at) {
         using F = typename At::Float;
         const auto x0 = F(16.0) * op::floor((at.get(0) * F(0.0625)) + F(0.5));
-        const auto x1 = at.get(1);
-        const auto x2 = tame::exp(-op::abs(x1));
-        const auto x3 = tame::divide(F(1.0), F(1.0) + x2);
+        const auto x1 = F(1.0) + tame::exp(op::minimum(-at.get(1), F(80.0)));
         at.set(2, x0);
-        at.set(3, op::where(op::less(x1, F(0.0)), x2 * x3, x3));
+        at.set(3, tame::divide(F(1.0), x1));
     }
 };
-struct Run17 {
+struct Run18 {
     template <class At> RULE_FUNCTION void run(RULE_CONTEXT at) {
         const auto x0 = at.get(1);
         const auto x1 = op::maximum(x0, at.get(2));
@@ -167,59 +163,50 @@ struct Run17 {
         at.set(7, tame::exp(at.get(3) - at.get(4)));
     }
 };
-struct Run18 {
+struct Run19 {
     template <class At> RULE_FUNCTION void run(RULE_CONTEXT at) {
         using F = typename At::Float;
         at.set(1, tame::divide(F(1.0), at.get(0)));
     }
 };
-struct Run19 {
+struct Run20 {
     template <class At> RULE_FUNCTION void run(RULE_CONTEXT at) {
         using F = typename At::Float;
-        const auto x0 = at.get(3);
-        const auto x1 = tame::divide(F(1.0), op::where(op::equal(x0, F(0.0)), F(1.0), x0));
-        at.set(4, ((at.get(0) * at.get(1)) * at.get(2)) * x1);
+        const auto x0 = tame::divide(F(1.0), op::maximum(at.get(3), F(8.673617379884035e-19)));
+        at.set(4, ((at.get(0) * at.get(1)) * at.get(2)) * x0);
     }
 };
-struct Run20 {
+struct Run21 {
     template <class At> RULE_FUNCTION void run(RULE_CONTEXT at) {
         using F = typename At::Float;
         const auto x0 = F(16.0) * op::floor((at.get(0) * F(0.0625)) + F(0.5));
         at.set(1, x0);
     }
 };
-struct Run21 {
+struct Run22 {
     template <class At> RULE_FUNCTION void run(RULE_CONTEXT at) {
         at.set(2, -tame::divide(at.get(0), at.get(1)));
     }
 };
-struct Run22 {
+struct Run23 {
     template <class At> RULE_FUNCTION void run(RULE_CONTEXT at) {
         using F = typename At::Float;
         const auto x0 = at.get(0);
-        const auto x1 = at.get(1);
-        const auto x2 = op::equal(x1, F(0.0));
-        const auto x3 = op::where(x2, F(1.0), x1);
-        const auto x4 = tame::divide(F(1.0), x3);
-        const auto x5 = x0 * x4;
-        const auto x6 = at.get(2);
-        const auto x7 = at.get(3);
-        const auto x8 = x6 * x7;
-        const auto x9 = at.get(4);
-        const auto x10 = op::where(op::logical_not(x2), (x0 * (x8 * x9)) * (-tame::divide(x4, x3)), F(0.0));
-        const auto x11 = x5 * x9;
-        const auto x12 = tame::exp(-op::abs(at.get(5)));
-        const auto x13 = tame::divide(F(1.0), F(1.0) + x12);
-        at.set(6, x5 * x8);
-        at.set(7, x10);
-        at.set(8, x11 * x6);
-        at.set(9, x11 * x7);
-        at.set(10, (x12 * x13) * x13);
-    }
-};
-struct Run23 {
-    template <class At> RULE_FUNCTION void run(RULE_CONTEXT at) {
-        at.set(2, at.get(0) * at.get(1));
+        const auto x1 = op::maximum(at.get(1), F(8.673617379884035e-19));
+        const auto x2 = tame::divide(F(1.0), x1);
+        const auto x3 = x0 * x2;
+        const auto x4 = at.get(2);
+        const auto x5 = at.get(3);
+        const auto x6 = x4 * x5;
+        const auto x7 = at.get(4);
+        const auto x8 = x3 * x7;
+        const auto x9 = at.get(5);
+        const auto x10 = x9 * tame::exp(op::minimum(-at.get(6), F(80.0)));
+        at.set(7, x3 * x6);
+        at.set(8, (x0 * (x6 * x7)) * (-tame::divide(x2, x1)));
+        at.set(9, x8 * x4);
+        at.set(10, x8 * x5);
+        at.set(11, x10 * x9);
     }
 };
 struct Run24 {
@@ -233,12 +220,10 @@ struct Run25 {
     template <class At> RULE_FUNCTION void run(RULE_CONTEXT at) {
         using F = typename At::Float;
         const auto x0 = op::where(op::not_equal(at.get(0), F(0)), at.get(1), F(-RULE_INFINITY));
-        const auto x1 = at.get(2);
-        const auto x2 = tame::exp(-op::abs(x1));
-        const auto x3 = tame::divide(F(1.0), F(1.0) + x2);
+        const auto x1 = F(1.0) + tame::exp(op::minimum(-at.get(2), F(80.0)));
         at.set(3, F(16.0) * op::floor((x0 * F(0.0625)) + F(0.5)));
         at.set(4, x0);
-        at.set(5, op::where(op::less(x1, F(0.0)), x2 * x3, x3));
+        at.set(5, tame::divide(F(1.0), x1));
     }
 };
 struct Run26 {
@@ -263,30 +248,30 @@ template <class T>
 constexpr CompiledRun<T> kCompiledRuns[] = {
     {0x852cd6f49e185ff, 6, run_rows<Run0, T>},
     {0x9a3395175b449ed, 6, run_rows<Run1, T>},
-    {0xae29b147a9fcea0, 5, run_rows<Run2, T>},
+    {0x11551d8b5225948, 4, run_rows<Run2, T>},
     {0xfd9a73909c67543, 6, run_rows<Run3, T>},
-    {0xfc91818ef8c03d0, 2, run_rows<Run4, T>},
-    {0x1518e6aaca723c2, 3, run_rows<Run5, T>},
+    {0x7160c7c15aee7de, 2, run_rows<Run4, T>},
+    {0x3d6bd4b093569ee, 3, run_rows<Run5, T>},
     {0x0156a4c62a48eb9, 3, run_rows<Run6, T>},
     {0x2ce9ab54f492fd7, 5, run_rows<Run7, T>},
-    {0x284aadd3266e291, 4, run_rows<Run8, T>},
-    {0x78e78177694c96f, 16, run_rows<Run9, T>},
-    {0xabd93b5d91b9aec, 3, run_rows<Run10, T>},
-    {0x32b3a759adf194d, 13, run_rows<Run11, T>},
+    {0x2d32b1d7a3a0dde, 4, run_rows<Run8, T>},
+    {0x47e545c2f012c40, 9, run_rows<Run9, T>},
+    {0x498e42b3f9c16ab, 4, run_rows<Run10, T>},
+    {0xd6e897ff39c333f, 8, run_rows<Run11, T>},
     {0x1eabb7da936175b, 5, run_rows<Run12, T>},
     {0xaf1ca3e753446f6, 7, run_rows<Run13, T>},
-    {0xbc9f55ce9a9b5d4, 4, run_rows<Run14, T>},
-    {0x0523734f3a49f4f, 6, run_rows<Run15, T>},
-    {0x10c33f404191a00, 4, run_rows<Run16, T>},
-    {0x6a5875914d4743a, 8, run_rows<Run17, T>},
-    {0xc3d5cc7b45d2f59, 2, run_rows<Run18, T>},
-    {0x6f1f1be17fd0e54, 5, run_rows<Run19, T>},
-    {0x37ad4ac279cd745, 2, run_rows<Run20, T>},
-    {0xcc90ade507ca3d0, 3, run_rows<Run21, T>},
-    {0xe888603b833286f, 11, run_rows<Run22, T>},
-    {0x3d6bd4b093569ee, 3, run_rows<Run23, T>},
+    {0xabd93b5d91b9aec, 3, run_rows<Run14, T>},
+    {0xbc9f55ce9a9b5d4, 4, run_rows<Run15, T>},
+    {0x0523734f3a49f4f, 6, run_rows<Run16, T>},
+    {0x9af0e1a0692d80b, 4, run_rows<Run17, T>},
+    {0x6a5875914d4743a, 8, run_rows<Run18, T>},
+    {0xc3d5cc7b45d2f59, 2, run_rows<Run19, T>},
+    {0xac55e814fcb9665, 5, run_rows<Run20, T>},
+    {0x37ad4ac279cd745, 2, run_rows<Run21, T>},
+    {0xcc90ade507ca3d0, 3, run_rows<Run22, T>},
+    {0x22f4dc78290e2a6, 12, run_rows<Run23, T>},
     {0xae553cea18ad27a, 12, run_rows<Run24, T>},
-    {0xebf60adbaff8054, 6, run_rows<Run25, T>},
+    {0x0e1d0622074473e, 6, run_rows<Run25, T>},
     {0xe0504ab23a15530, 4, run_rows<Run26, T>},
     {0x9b54959b56109e4, 13, run_rows<Run27, T>},
     {}};
