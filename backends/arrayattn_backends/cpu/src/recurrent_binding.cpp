@@ -88,6 +88,7 @@ private:
                 p.has_feedback |= tap.addend != kNone;
             }
         }
+        require(!p.has_feedback || p.tap_count[kWrite], "has feedback for no write");
     }
 
     Action read_action() {

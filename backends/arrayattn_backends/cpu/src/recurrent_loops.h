@@ -23,6 +23,7 @@ struct Walk {
     Index tokens, rows;
     const bool* applies;  // the tokens at which the state decays
     Slot<T> factor;
+    const T* overlaps;  // with one write a token: its feedback times the key before, or else null
     Upcoming* upcoming;
     Index lines_a_token;
 
@@ -212,133 +213,6 @@ ARRAYATTN_LOOP void add_writes(const Walk<T>& walk, const TileWork<T>& work) {
     }
     sum.each([&](Vec<T>& own, int, int, Index at) { add_to(work.state + at, own); });
 }
-
-// Where a write waits for a read, a whole strip takes each token in turn, from the cache. Up to two
-// writes and the two reads that follow them share one pass over it.
-template <class T, int kWide>
-class StripWalk {
-public:
-    StripWalk(const Walk<T>& walk, T* state, Index panel)
-        : walk_(walk), state_(state), panel_(panel) {}
-
-    template <bool kForward>
-    ARRAYATTN_LOOP void run() {
-        for (Index n = 0; n < walk_.tokens; ++n) {
-            const Index t = kForward ? n : walk_.tokens - 1 - n;
-            walk_.upcoming->ask(walk_.lines_a_token);
-            take<!kForward>(kForward ? kBefore : kAfter, t);
-            if (kForward) decay(t);
-            take<kForward>(kWrite, t);
-            if (!kForward) decay(t);
-            take<!kForward>(kForward ? kAfter : kBefore, t);
-        }
-        finish();
-    }
-
-private:
-    using V = Vec<T>;
-
-    struct Pending {
-        const T *by_row, *addend;
-        T* in_lanes;
-    };
-
-    template <bool kWrites>
-    ARRAYATTN_INLINE void take(int moment, Index t) {
-        for (int n = 0; n < walk_.count[moment]; ++n) {
-            const Link<T>& link = walk_.links[moment][n];
-            if (kWrites ? reads_ > 0 || writes_ == 2 : reads_ == 2) finish();
-            (kWrites ? to_write_[writes_++] : to_read_[reads_++]) = Pending{
-                link.by_row.at(0, t), link.addend.data ? link.addend.at(panel_, t) : nullptr,
-                link.in_lanes.at(panel_, t)};
-            row_stride_ = link.by_row.stride, stride_ = link.in_lanes.stride;
-        }
-    }
-
-    // It joins the writes that follow it.
-    ARRAYATTN_INLINE void decay(Index t) {
-        if (!walk_.applies[t]) return;
-        finish();
-        factor_ = walk_.factor.at(0, t);
-    }
-
-    ARRAYATTN_INLINE void finish() {
-        factor_ ? with_writes<true>() : with_writes<false>();
-        writes_ = reads_ = 0, factor_ = nullptr;
-    }
-    template <bool kDecays>
-    ARRAYATTN_INLINE void with_writes() {
-        if (writes_ == 0) return with_reads<kDecays, 0>();
-        writes_ == 1 ? with_reads<kDecays, 1>() : with_reads<kDecays, 2>();
-    }
-    template <bool kDecays, int kWrites>
-    ARRAYATTN_INLINE void with_reads() {
-        if (reads_ > 0) return reads_ == 1 ? pass<kDecays, kWrites, 1>() : pass<kDecays, kWrites, 2>();
-        if (kDecays || kWrites) pass<kDecays, kWrites, 0>();
-    }
-
-    template <bool kDecays, int kWrites, int kReads>
-    __attribute__((noinline)) void pass() const {
-        // Two sums for each read, or each step would wait for the last.
-        V written[2][kWide], sums[2][2][kWide];
-        const T *keys[2], *queries[2], *factor = factor_;
-        ARRAYATTN_UNROLL
-        for (int n = 0; n < 2; ++n) {
-            if (n < kWrites) keys[n] = to_write_[n].by_row;
-            if (n < kReads) queries[n] = to_read_[n].by_row;
-            ARRAYATTN_UNROLL
-            for (int w = 0; w < kWide; ++w) {
-                if (n < kWrites) written[n][w] = load(to_write_[n].in_lanes + w * stride_);
-                sums[n][0][w] = sums[n][1][w] = V(0);
-            }
-        }
-        T* row = state_;
-        const Index row_stride = row_stride_, factor_stride = walk_.factor.stride;
-        for (Index at = 0, left = walk_.rows; left > 0; left -= kLanes<T>) {
-            ARRAYATTN_UNROLL
-            for (int r = 0; r < kLanes<T>; ++r, row += kWide * kLanes<T>) {
-                V key[2], query[2];
-                const V fade(kDecays ? factor[r] : 1);
-                ARRAYATTN_UNROLL
-                for (int n = 0; n < 2; ++n) {
-                    if (n < kWrites) key[n] = V(keys[n][at + r]);
-                    if (n < kReads) query[n] = V(queries[n][at + r]);
-                }
-                ARRAYATTN_UNROLL
-                for (int w = 0; w < kWide; ++w) {
-                    V x = load(row + w * kLanes<T>);
-                    if (kDecays) x = rounded(x * fade);
-                    ARRAYATTN_UNROLL
-                    for (int n = 0; n < kWrites; ++n) x = multiply_add(key[n], written[n][w], x);
-                    if (kDecays || kWrites) store(row + w * kLanes<T>, x);
-                    ARRAYATTN_UNROLL
-                    for (int n = 0; n < kReads; ++n) {
-                        sums[n][r % 2][w] = multiply_add(query[n], x, sums[n][r % 2][w]);
-                    }
-                }
-            }
-            at += row_stride;
-            if (kDecays) factor += factor_stride;
-        }
-        ARRAYATTN_UNROLL
-        for (int n = 0; n < kReads; ++n) {
-            ARRAYATTN_UNROLL
-            for (int w = 0; w < kWide; ++w) {
-                V sum = sums[n][0][w] + sums[n][1][w];
-                if (to_read_[n].addend) sum = sum + load(to_read_[n].addend + w * stride_);
-                store(to_read_[n].in_lanes + w * stride_, sum);
-            }
-        }
-    }
-
-    const Walk<T>& walk_;
-    T* const state_;
-    const Index panel_;
-    Pending to_write_[2], to_read_[2];
-    int writes_ = 0, reads_ = 0;
-    const T* factor_ = nullptr;
-    Index row_stride_ = 0, stride_ = 0;
-};
 
 }  // namespace
 }  // namespace arrayattn

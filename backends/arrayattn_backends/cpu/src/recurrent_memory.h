@@ -189,6 +189,7 @@ struct Workspace {
     bool starts_empty;           // and so its first token's decay changes nothing
     bool is_scaled;              // whether the taps' vectors have taken in the decay
     bool applies[kTokens];       // the tokens at which the state itself decays
+    T overlaps[kTokens + 1];     // of each token's feedback with the key before it
     bool remembers;              // whether some of the state outlasts many such chunks
     T *first_state, *d_last;     // transposed, for a backward
     double* head_sums;           // by head value

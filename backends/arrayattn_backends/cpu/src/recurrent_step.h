@@ -7,7 +7,7 @@
 #pragma once
 
 #include "recurrent_actions.h"
-#include "recurrent_loops.h"
+#include "recurrent_feedback.h"
 
 namespace arrayattn {
 namespace {
@@ -31,7 +31,7 @@ public:
 
     // Gives the taps' vectors the decay, and zeros past their widths.
     void prepare(Workspace<T>& work) const {
-        work.is_scaled = false, work.remembers = true;
+        work.remembers = true;
         std::memset(work.applies, 0, sizeof work.applies);
         each_tap([&](int moment, const Tap& tap) {
             trim(work, kLikeK, tap.x);
@@ -39,11 +39,12 @@ public:
             if (moment != kWrite && backward_ && tap.addend == kNone) trim(work, kLikeV, tap.d_y);
             if (!backward_) trim(work, kLikeV, tap.addend);
         });
-        if (program_.decay == kNone) return;
         if (program_.decay_axis == kLikeK) trim(work, kLikeK, program_.decay);
-        if (!find_growth(work)) return;
-        work.is_scaled = true;
-        each_tap([&](int moment, const Tap& tap) { scale(work, moment, tap.x, tap.scaled); });
+        work.is_scaled = program_.decay != kNone && find_growth(work);
+        each_tap([&](int moment, const Tap& tap) {
+            if (work.is_scaled) scale(work, moment, tap.x, tap.scaled);
+        });
+        if (takes_pairs()) find_overlaps(work);
     }
 
     void advance(const Workspace<T>& work, Index strip) {
@@ -121,6 +122,20 @@ private:
         for (int moment = 0; moment < kMoments; ++moment) {
             for (int n = 0; n < program_.tap_count[moment]; ++n) visit(moment, program_.taps[moment][n]);
         }
+    }
+
+    bool takes_pairs() const {
+        const int* const taps = program_.tap_count;
+        return program_.has_feedback && taps[kBefore] == 1 && taps[kWrite] == 1 && taps[kAfter] <= 1;
+    }
+
+    ARRAYATTN_LOOP void find_overlaps(Workspace<T>& work) const {
+        const Slot<T> feedback = key(work, program_.taps[kBefore][0]);
+        const Slot<T> keys = key(work, program_.taps[kWrite][0]);
+        reduce_rows<Sum>(larger(work.chunk.count - 1, 0), panels_ * kLanes<T>, work.overlaps + 1,
+                         [&](Index t, Index c) {
+                             return load(feedback.at(c / kLanes<T>, t + 1)) * load(keys.at(c / kLanes<T>, t));
+                         });
     }
 
     // Whether a write's value is still to be read from the state.
@@ -219,7 +234,7 @@ private:
         const Index walks = work.head->state.count() * (program_.has_feedback ? 1 : (rows + kTall<T> - 1) / kTall<T>);
         walk_.lines_a_token = (walk_.upcoming->lines / larger(work.chunk.count, 1) + walks - 1) / walks;
         if (backward_) walk_.lines_a_token = (walk_.lines_a_token + 2) / 3;  // `pull` asks for the rest
-        walk_.applies = work.applies;
+        walk_.applies = work.applies, walk_.overlaps = takes_pairs() ? work.overlaps : nullptr;
         walk_.factor = work.is_scaled ? of_decay(work, program_.factor) : work.slot(kLikeK, 0);
     }
 
