@@ -8,12 +8,18 @@ from arrayattn._engines.recurrent_block import Block, Documents
 from arrayattn._engines.token_blocks import TokenBlocks, power_of_two
 from arrayattn._engines.token_formulas import TokenArithmetic, TokenValues
 from arrayattn_backends.formulas.graph import AXES
-from arrayattn_backends.formulas.recurrence import COTANGENT, DECAY, Role, read_leaf, step_plan
+from arrayattn_backends.formulas.recurrence import (
+    COTANGENT,
+    DECAY,
+    Role,
+    StepPlan,
+    read_leaf,
+    step_plan,
+)
 from arrayattn_backends.problems import Array, Gradients, Recurrent, StateCotangents
 from arrayattn_backends.protocols import Backend
 
-# Tokens in a block, without feedback and with it: its solve costs the cube of that.
-_CPU_BLOCKS, _ACCELERATOR_BLOCKS, _COMPILED_BLOCKS = (128, 64), (1024, 128), (32, 32)
+_CPU_BLOCK = 2**15  # elements of an array, so that a block's passes stay in cache
 _NEVER = 2**30  # beyond any block's end
 
 State = tuple[Array, ...]  # (B, H, D, Dv), then anything carried, each (B, H, 1, D)
@@ -28,6 +34,21 @@ def empty_state(backend: Backend, problem: Recurrent, heads: int) -> State:
         return (state,)
     total = xp.zeros((batch, heads, width), **like)
     return state, total + lowest(xp, total.dtype), total
+
+
+def _longest_block(backend: Backend, problem: Recurrent, plan: StepPlan) -> int:
+    batch, _, _, width = problem.k.shape
+    if backend.compiles_loops:  # each halving adds to the time to compile
+        longest = 16 if backend.on_accelerator(problem.q) else 8
+    elif backend.on_accelerator(problem.q):  # which wants few, large launches
+        longest = 128 if plan.numbers("feedback") else 1024
+    elif plan.numbers("feedback"):  # whose solve costs the cube of a block's length
+        longest = 64
+    else:
+        longest = min(power_of_two(max(_CPU_BLOCK // (batch * problem.heads * width), 128)), 512)
+    if plan.numbers("feedback"):  # many more writes than features erase the state by cancelling it
+        longest = min(longest, power_of_two(max(2 * width // len(plan.numbers("key")), 8)))
+    return longest
 
 
 class _Opened(NamedTuple):
@@ -50,16 +71,11 @@ class _Scan:
         self.dtype = working_dtype(xp, problem.q.dtype)
         widths = dict(zip(AXES, (problem.k.shape[3], problem.v.shape[3]), strict=True))
         self.arithmetic = TokenArithmetic(
-            backend, problem.q, self.dtype, widths, problem.formula.basis
+            backend, problem.q, self.dtype, widths, problem.formula.basis, traced
         )
 
-        sizes = _ACCELERATOR_BLOCKS if backend.on_accelerator(problem.q) else _CPU_BLOCKS
-        sizes = _COMPILED_BLOCKS if backend.compiles_loops else sizes
-        longest = sizes[self.has_feedback]
-        if self.has_feedback:  # many more writes than features erase the state by cancelling it
-            longest = min(longest, power_of_two(max(2 * problem.k.shape[3] // len(self.writes), 8)))
         (batch, _, length, _), kinds = problem.q.shape, problem.formula.operands
-        self.blocks = blocks = TokenBlocks(backend, length, longest)
+        self.blocks = blocks = TokenBlocks(backend, length, _longest_block(backend, problem, plan))
         arrays = list(zip(kinds, (*problem[:3], *problem.operands), strict=True))
         self.of_heads = {
             n: x[None, :, None, :] for n, (o, x) in enumerate(arrays) if o.kind == "head"
@@ -122,6 +138,8 @@ class _Scan:
         axes = [_axis(x, node.scope) for x, node in zip(roles, nodes, strict=True)]
         terms = dict(zip(roles, values.spread(nodes, axes), strict=True))
         decay = terms.get(DECAY)
+        if self.plan.scans and self.arithmetic.is_known_zero(values.known[self.plan.terms[DECAY]]):
+            decay = None
         fade = None if decay is None or not reads else xp.exp(decay)
         readers = [
             terms[x] * fade if x.name == "after" and fade is not None else terms[x] for x in reads

@@ -5,37 +5,56 @@ are combined in pairs, and the pairs are scanned in the same way, so the work is
 """
 
 from collections.abc import Callable
-from typing import Any
 
 from arrayattn._engines.arrays import lowest
 from arrayattn_backends.problems import Array
+from arrayattn_backends.protocols import Backend
 
 # Takes the result before a run of tokens past that run, given its fade and its own result.
 _Step = Callable[[Array, Array, Array], Array]
 
 
-def running_maxima(xp: Any, x: Array, start: Array, opens: Array | None) -> Array:
+def running_maxima(backend: Backend, x: Array, start: Array, opens: Array | None) -> Array:
+    xp = backend.xp
     if opens is not None:  # a document's peak is finite, as the start is
         x = xp.maximum(x, xp.full_like(start, lowest(xp, x.dtype)))
-    return _scan(xp, lambda before, _, own: xp.maximum(before, own), None, x, start, opens, False)
+    return _scan(
+        backend, lambda before, _, own: xp.maximum(before, own), None, x, start, opens, False
+    )
 
 
 def decayed_sums(
-    xp: Any, fades: Array, x: Array, start: Array, opens: Array | None, reverse: bool = False
+    backend: Backend, fades: Array, x: Array, start: Array, opens: Array, reverse: bool = False
 ) -> Array:
-    """y = fade·(the last y) + x."""
-    return _scan(xp, lambda before, fade, own: fade * before + own, fades, x, start, opens, reverse)
+    """y = fade·(the last y) + x. Fades of None are ones, and then nothing opens."""
+    if fades is None:
+        xp = backend.xp
+        order = (lambda y: xp.flip(y, axis=-2)) if reverse else (lambda y: y)
+        return order(xp.cumulative_sum(order(x), axis=-2)) + start
+    return _scan(
+        backend, lambda before, fade, own: fade * before + own, fades, x, start, opens, reverse
+    )
 
 
 def _scan(
-    xp: Any, step: _Step, fades: Array, x: Array, start: Array, opens: Array, reverse: bool
+    backend: Backend, step: _Step, fades: Array, x: Array, start: Array, opens: Array, reverse: bool
 ) -> Array:
+    xp = backend.xp
+
     def past(before: Array, fade: Array, own: Array, opened: Array) -> Array:
         found = step(before, fade, own)
         return found if opened is None else xp.where(opened, own, found)
 
     if x.shape[-2] == 1:
         return past(start, fades, x, opens)
+    if backend.compiles_loops:  # whose own loop is one step to compile
+
+        def token(before: Array, own: list[Array]) -> tuple[Array, Array]:
+            found = past(before, *own)
+            return found, found
+
+        inputs = [None if y is None else xp.moveaxis(y, -2, 0) for y in (fades, x, opens)]
+        return xp.moveaxis(backend.scan(token, start[..., 0, :], inputs, reverse)[1], 0, -2)
     first: list[Array]
     second: list[Array]
     first, second = (
@@ -44,7 +63,7 @@ def _scan(
     )
     fades = None if fades is None else first[0] * second[0]
     opens = None if opens is None else first[2] | second[2]
-    ends = _scan(xp, step, fades, past(first[1], *second), start, opens, reverse)
+    ends = _scan(backend, step, fades, past(first[1], *second), start, opens, reverse)
     before = [ends[..., 1:, :], start] if reverse else [start, ends[..., :-1, :]]
     middles = past(xp.concat(before, axis=-2), *first)
     return xp.reshape(xp.concat([ends, middles] if reverse else [middles, ends], axis=-1), x.shape)

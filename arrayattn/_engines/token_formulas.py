@@ -23,10 +23,25 @@ class TokenArithmetic(Arithmetic):
     """What all the blocks of a problem share."""
 
     def __init__(
-        self, backend: Backend, like: Array, dtype: Any, widths: dict[str, int], basis: Basis
+        self,
+        backend: Backend,
+        like: Array,
+        dtype: Any,
+        widths: dict[str, int],
+        basis: Basis,
+        traced: bool,
     ) -> None:
         super().__init__(backend, like, dtype)
         self.widths, self.basis = widths, basis
+        # Elsewhere, reading a value would stall a device or break a lazy library's graph.
+        is_lazy = backend.compiles_loops or backend.name == "mlx"
+        self.reads_values = not (traced or is_lazy or backend.on_accelerator(like))
+        self.backend = backend
+
+    def is_known_zero(self, x: Array) -> bool:
+        """A peak seldom rises, so most blocks can skip its scan and all their decay."""
+        found = self.backend.host_copy(self.xp.any(x != 0)) if self.reads_values else None
+        return found is not None and not found
 
     def number(self, node: Node) -> Array:
         if node not in self._constants:
@@ -57,6 +72,7 @@ class TokenValues:
         closes: Array | None,
     ) -> None:
         self.arithmetic, self.xp, self.shape = arithmetic, arithmetic.xp, tuple(shape)
+        self.backend = arithmetic.backend
         self.operands, self.live, self.opens, self.closes = operands, live, opens, closes
         self.earlier, self.carried = tuple(carried), list(carried)
         self.d_later_total: Array = None
@@ -103,14 +119,15 @@ class TokenValues:
             return xp.sum(self._full(args[0], node.args[0].scope), axis=-1, keepdims=True)
         if node.op.startswith("series"):
             return self._series(node, *args)
-        args = [self._full(x, "like_k") for x in args]
         if node.op == "largest":
             return xp.max(args[0], axis=-1, keepdims=True)
         if node.op == "earlier_peak":
-            return self._earlier_peak(args[0])
-        fades, x = xp.exp(self._of_live(args[0], 0.0)), self._of_live(args[1], 0.0)
+            return self._earlier_peak(self._full(args[0], "like_k"))
+        g, x = args[0], self._of_live(self._full(args[1], "like_k"), 0.0)
+        is_plain = self.opens is None and self.arithmetic.is_known_zero(g)
+        fades = None if is_plain else xp.exp(self._of_live(self._full(g, "like_k"), 0.0))
         if node.op == "running_total":
-            totals = decayed_sums(xp, fades, x, self.earlier[1], self.opens)
+            totals = decayed_sums(self.backend, fades, x, self.earlier[1], self.opens)
             self.carried[1] = totals[..., -1:, :]
             return totals
         return self._later_total(fades, x)
@@ -126,14 +143,26 @@ class TokenValues:
 
     def _earlier_peak(self, x: Array) -> Array:
         xp, least, earlier = self.xp, lowest(self.xp, x.dtype), self.earlier[0]
-        peaks = running_maxima(xp, self._of_live(x, least), earlier, self.opens)
+        if self.opens is None and self.arithmetic.reads_values:
+            rise = xp.maximum(xp.max(x, axis=-2, keepdims=True), earlier) - earlier
+            if self.arithmetic.is_known_zero(rise):
+                return earlier
+        peaks = running_maxima(self.backend, self._of_live(x, least), earlier, self.opens)
         self.carried[0] = peaks[..., -1:, :]
         found = xp.concat([earlier, peaks[..., :-1, :]], axis=-2)
         return found if self.opens is None else xp.where(self.opens, least, found)
 
-    def _later_total(self, fades: Array, d_totals: Array) -> Array:
+    def _later_total(self, fades: Array | None, d_totals: Array) -> Array:
         xp = self.xp
+        if fades is None:
+            found = decayed_sums(
+                self.backend, None, d_totals, self.d_later_total, None, reverse=True
+            )
+            self.d_total = found[..., :1, :]
+            return found
         following = xp.concat([fades[..., 1:, :], xp.ones_like(fades[..., :1, :])], axis=-2)
-        found = decayed_sums(xp, following, d_totals, self.d_later_total, self.closes, reverse=True)
+        found = decayed_sums(
+            self.backend, following, d_totals, self.d_later_total, self.closes, reverse=True
+        )
         self.d_total = found[..., :1, :] * fades[..., :1, :]
         return found
