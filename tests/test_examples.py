@@ -44,6 +44,11 @@ def test_gallery(run, capsys):
     assert capsys.readouterr().out.count(" on cpu: ") == 11  # tests/rules has their values
 
 
+def test_state_gallery(run, capsys):
+    run()
+    assert capsys.readouterr().out.count(" on cpu: ") == 8  # tests/states has their values
+
+
 def test_split_sequence():
     """The script asserts that both processes match one call."""
     printed = subprocess.check_output([sys.executable, EXAMPLES / "split_sequence.py"], timeout=300)

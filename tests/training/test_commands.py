@@ -139,6 +139,7 @@ def test_demo(command, monkeypatch, quick_agreement):
     for expected in ("All of them agree", "SC-RFA attention runs on the", "1024 bytes (8×)"):
         assert expected in out
     assert "xp.tanh(pair.score / cap)\n\n   It runs on the cpu path (fused)" in out
+    assert "q @ state\n\n   It runs on the cpu path (fused)" in out
     Image.open("runs/demo.png").verify()
     assert "does not exist" in command("demo b.txt", status=1)
 

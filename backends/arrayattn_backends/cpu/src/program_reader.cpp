@@ -131,7 +131,9 @@ void ProgramReader::read_stages() {
                            : bank == kGiven ? 1 + program.operand_count
                            : bank < kDots   ? program.gradient_count
                                             : 1;
-        own.ints[bank] = is_sized ? program.sizes.ints[bank] : bank == kGiven ? own.floats[bank] : 0;
+        own.ints[bank] = is_sized         ? program.sizes.ints[bank]
+                         : bank == kGiven ? own.floats[bank]
+                                          : 0;
     }
     int starts[kStages];
     for (int stage = 0; stage < kStages; ++stage) {

@@ -27,7 +27,7 @@ protected:
     double next_float();
     void require(bool condition, const char* complaint) const;
     void require_end() const;
-    void read_sizes(Sizes&);  // and the constants
+    void read_sizes(Sizes&);                // and the constants
     int read_run(int stage, const Banks&);  // gives its start among the instructions
 
     std::vector<double> floats_;

@@ -28,7 +28,9 @@ template <class T>
 class Actions {
 public:
     Actions(const RecurrentCall& call, const StepProgram& program, Scratch& scratch)
-        : call_(call), program_(program), widths_{1, call.width, call.value_width},
+        : call_(call),
+          program_(program),
+          widths_{1, call.width, call.value_width},
           terms_(take<Term<T>>(scratch, program.order + 2)),
           moments_(take<V>(scratch, program.order + 1)) {
         terms_[0] = terms_[program.order + 1] = {};
@@ -89,7 +91,9 @@ private:
         const Index width = widths_[x.axis], count = work.chunk.count;
         const Head<T>& head = *work.head;
         const auto slot = [&](int number) { return work.slot(x.axis, number); };
-        const auto kept = [&](int n) { return head.kept.from(n * call_.tokens + work.chunk.begin); };
+        const auto kept = [&](int n) {
+            return head.kept.from(n * call_.tokens + work.chunk.begin);
+        };
         switch (x.kind) {
             case kCompute:
                 frame_.banks[kGiven].floats = work.banks[kToken].data;
@@ -116,7 +120,8 @@ private:
             case kLoadOperand:
                 return load_operand(work, call_.inputs[x.from], width, slot(x.to));
             case kLoadCotangent:
-                return load_rows(work, {call_.cotangent, head.item, head.number, width}, slot(x.to));
+                return load_rows(work, {call_.cotangent, head.item, head.number, width},
+                                 slot(x.to));
             case kRestore:
                 return copy<true>(kept(x.from), slot(x.to), count, width);
             case kKeep:
@@ -140,7 +145,8 @@ private:
 
     void load_operand(const Workspace<T>& work, const RecurrentInput& x, Index width, Slot<T> to) {
         const Index item = work.head->item, head = work.head->number / x.group;
-        if (x.kind != kToken && !x.is_bool) return load_rows(work, {x.values, item, head, width}, to);
+        if (x.kind != kToken && !x.is_bool)
+            return load_rows(work, {x.values, item, head, width}, to);
         for (Index t = 0; t < work.chunk.count; ++t) {
             if (x.kind == kToken) store(to.at(0, t), V(number(x, item, head, work.tokens[t])));
             for (Index c = 0; x.kind != kToken && c < padded<T>(width); ++c) {
@@ -155,7 +161,8 @@ private:
         if (from.is_matrix() && chunk.count == chunk.end - chunk.begin) {
             return copy<true>(from.as_matrix().from(chunk.begin), to, chunk.count, from.width);
         }
-        for (Index t = 0; t < chunk.count; ++t) from.copy_row(work.tokens[t], to.at(0, t), to.stride);
+        for (Index t = 0; t < chunk.count; ++t)
+            from.copy_row(work.tokens[t], to.at(0, t), to.stride);
     }
 
     // Masked tokens get zeros.
@@ -163,9 +170,11 @@ private:
                                           Index width) {
         T* const rows = &element<T>(x, work.head->item, work.head->number);
         const auto [begin, end, count, record, closes, earlier, later] = work.chunk;
-        if (count < end - begin) std::memset(rows + begin * width, 0, (end - begin) * width * sizeof(T));
+        if (count < end - begin)
+            std::memset(rows + begin * width, 0, (end - begin) * width * sizeof(T));
         const Index whole = width / kLanes<T>, rest = width % kLanes<T>;
-        if (!rest && count == end - begin) return copy<false>({rows + begin * width, width}, from, count, width);
+        if (!rest && count == end - begin)
+            return copy<false>({rows + begin * width, width}, from, count, width);
         for (Index t = 0; t < count; ++t) {
             T* const row = rows + work.tokens[t] * width;
             for (Index p = 0; p < whole; ++p) store(row + p * kLanes<T>, load(from.at(p, t)));
@@ -216,7 +225,8 @@ private:
             }
             for (Index p = 0; p < last; ++p) {
                 ARRAYATTN_UNROLL
-                for (int l = 0; l < kLanes<T>; ++l) rows[l] = Op()(rows[l], load(x.at(p, first + l)));
+                for (int l = 0; l < kLanes<T>; ++l)
+                    rows[l] = Op()(rows[l], load(x.at(p, first + l)));
             }
             T found[kLanes<T>];
             store(found, reduce_each<Op, kLanes<T>>(rows));
@@ -244,8 +254,9 @@ private:
                 sweep<Wide<T>>(0, count, [&](auto v, Index t) {
                     using W = decltype(v);
                     W sum(0);
-                    each_polynomial(terms, order, from.template get<W>(t),
-                                    [&](Index n, W, W slope) { sum = sum + W(terms[n].theta) * slope; });
+                    each_polynomial(
+                        terms, order, from.template get<W>(t),
+                        [&](Index n, W, W slope) { sum = sum + W(terms[n].theta) * slope; });
                     to.set(t, 0, sum);
                 });
             } else {
@@ -254,12 +265,14 @@ private:
                     using W = decltype(v);
                     const W dy = to.template get<W>(t);
                     moments[0] = moments[0] + fold<Sum>(dy);
-                    each_polynomial(terms, order, from.template get<W>(t), [&](Index n, W basis, W) {
-                        moments[n] = moments[n] + fold<Sum>(dy * basis);
-                    });
+                    each_polynomial(terms, order, from.template get<W>(t),
+                                    [&](Index n, W basis, W) {
+                                        moments[n] = moments[n] + fold<Sum>(dy * basis);
+                                    });
                 });
                 for (Index n = 0; n <= order; ++n) {
-                    work.head_sums[x.with + n] += reduce<Sum>(within(moments[n], width - p * kLanes<T>, 0));
+                    work.head_sums[x.with + n] +=
+                        reduce<Sum>(within(moments[n], width - p * kLanes<T>, 0));
                 }
             }
         }
@@ -290,7 +303,8 @@ private:
                     &element<T>(initial, head.item, head.number / call_.initial_group, c);
                 carry = load_first(from, initial.stride[2], call_.width - c, carry.raw[0]);
             }
-            const T *from = work.slot(kLikeK, x.from).at(p, 0), *g = work.slot(kLikeK, x.with).at(p, 0);
+            const T *from = work.slot(kLikeK, x.from).at(p, 0),
+                    *g = work.slot(kLikeK, x.with).at(p, 0);
             T* const to = work.slot(kLikeK, x.to).at(p, 0);
             carry = x.kind == kEarlierPeak    ? earlier_peak(from, chunk.count, carry, to)
                     : x.kind == kRunningTotal ? totals<false>(work, g, from, carry, to)
@@ -310,7 +324,8 @@ private:
 
     // The chunk's own sum stays apart from the carried one, which keeps rounding small.
     template <bool kReverse>
-    static ARRAYATTN_LOOP V totals(const Workspace<T>& work, const T* g, const T* from, V carried, T* to) {
+    static ARRAYATTN_LOOP V totals(const Workspace<T>& work, const T* g, const T* from, V carried,
+                                   T* to) {
         const Index end = work.chunk.count * kLanes<T>;
         const bool decays = any_nonzero(g, work.starts_empty, work.chunk.count);
         V own(0);

@@ -79,9 +79,9 @@ private:
         for (int moment = 0; moment < kMoments; ++moment) {
             p.tap_count[moment] = next(0, kMostTaps);
             for (int n = 0; n < p.tap_count[moment]; ++n) {
-                const Tap tap = p.taps[moment][n] = {
-                    slot(kLikeK),          slot(kLikeK),          optional_slot(kLikeK),
-                    optional_slot(kLikeV), optional_slot(kLikeV), optional_slot(kLikeV)};
+                const Tap tap = p.taps[moment][n] = {slot(kLikeK),          slot(kLikeK),
+                                                     optional_slot(kLikeK), optional_slot(kLikeV),
+                                                     optional_slot(kLikeV), optional_slot(kLikeV)};
                 const bool needs_y = !backward_ || moment == kWrite;
                 require((tap.y != kNone || !needs_y) && (tap.d_y != kNone || !backward_),
                         "has a tap that leads nowhere");
@@ -119,9 +119,9 @@ private:
         } else if (x.kind <= kSeriesMoments) {
             x.to = slot(x.axis), x.with = next(0, program.head_value_count - 1 - program.order);
         } else {
-            require(x.axis == kLikeK && (x.kind != kLaterTotal || backward_) &&
-                        !(scans_ >> x.kind & 1),
-                    "has a scan too many");
+            require(
+                x.axis == kLikeK && (x.kind != kLaterTotal || backward_) && !(scans_ >> x.kind & 1),
+                "has a scan too many");
             scans_ |= 1 << x.kind;
             x.to = slot(kLikeK);
             if (x.kind != kEarlierPeak) x.with = slot(kLikeK);
@@ -133,7 +133,8 @@ private:
     int read_instructions(Axis axis) {
         Banks banks{};
         const Sizes& sizes = program.sizes;
-        for (int bank : {kConstants, kPassing, kTemporaries}) banks.floats[bank] = sizes.floats[bank];
+        for (int bank : {kConstants, kPassing, kTemporaries})
+            banks.floats[bank] = sizes.floats[bank];
         banks.floats[kHead] = 2 + program.head_value_count;
         banks.floats[kGiven] = program.slots[kToken], banks.floats[kKey] = program.slots[axis];
         banks.readable = ~0u ^ 1u << kPassing, banks.writable = 1u << kTemporaries | 1u << kKey;
@@ -157,12 +158,13 @@ void read_input(Arguments& in, RecurrentCall& call, int place, Axis kind, bool i
     in.require(heads > 0 && H % heads == 0, name, "has heads that do not divide the call's");
     RecurrentInput& x = call.inputs[place] = {kind, is_bool, {}, H / heads, 0, {}};
     const auto read = [&](Arguments::Sizes own, Arguments::Sizes of_gradient) {
-        x.values = is_bool ? Data{in.input(name, own, Dtype::kBool)}
+        x.values = is_bool                            ? Data{in.input(name, own, Dtype::kBool)}
                    : kind == kLikeK || kind == kLikeV ? in.data(name, own)
                                                       : Data{in.input(name, own)};
         x.gradient = in.result(gradient, of_gradient, call.cotangent.data && in.has(gradient));
     };
-    if (kind == kPerHead) return x.entries = in.size(name, 1), read({heads, x.entries}, {B, H, x.entries});
+    if (kind == kPerHead)
+        return x.entries = in.size(name, 1), read({heads, x.entries}, {B, H, x.entries});
     if (kind == kToken) return read({B, heads, N}, {B, H, N});
     const Index width = kind == kLikeK ? call.width : call.value_width;
     read({B, heads, N, width}, {B, H, N, width});

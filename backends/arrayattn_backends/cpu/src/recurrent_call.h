@@ -51,7 +51,8 @@ struct Action {
 
 constexpr int kMostPlaces = 32;
 
-// A run of elementwise work from src/generated/runs.h. It takes its inputs' rows, then its outputs'.
+// A run of elementwise work from src/generated/runs.h. It takes its inputs' rows, then its
+// outputs'.
 template <class T>
 struct CompiledRun {
     Index fingerprint;

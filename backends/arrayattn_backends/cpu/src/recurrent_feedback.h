@@ -23,7 +23,8 @@ public:
         for (Index n = 0; n < walk_.tokens; ++n) {
             const Index t = kForward ? n : walk_.tokens - 1 - n, next = kForward ? t + 1 : t - 1;
             walk_.upcoming->ask(walk_.lines_a_token);
-            if (walk_.overlaps && n + 1 < walk_.tokens && !walk_.applies[t] && !walk_.applies[next]) {
+            if (walk_.overlaps && n + 1 < walk_.tokens && !walk_.applies[t] &&
+                !walk_.applies[next]) {
                 walk_.upcoming->ask(walk_.lines_a_token);
                 take_two<kForward>(t, next);
                 ++n;
@@ -78,7 +79,8 @@ private:
         ARRAYATTN_UNROLL
         for (int w = 0; w < kWide; ++w) {
             T* const second = key.in_lanes.at(panel_ + w, next);
-            store(second, multiply_add(overlap, load(key.in_lanes.at(panel_ + w, t)), load(second)));
+            store(second,
+                  multiply_add(overlap, load(key.in_lanes.at(panel_ + w, t)), load(second)));
         }
         for (Index n = 0, token = t; n < 2; ++n, token = next) {
             queue(true, kForward ? key : feedback, token);
@@ -154,11 +156,13 @@ private:
                     for (int w = 0; w < kWide; ++w) {
                         // In place, or GCC copies registers to and fro.
                         V& to = kPattern >> n & 1 ? x[w] : lanes[n][w];
-                        to = rounded(multiply_add(number, kPattern >> n & 1 ? lanes[n][w] : x[w], to));
+                        to = rounded(
+                            multiply_add(number, kPattern >> n & 1 ? lanes[n][w] : x[w], to));
                     }
                 }
                 ARRAYATTN_UNROLL
-                for (int w = 0; (kDecays || kPattern) && w < kWide; ++w) store(row + w * kLanes<T>, x[w]);
+                for (int w = 0; (kDecays || kPattern) && w < kWide; ++w)
+                    store(row + w * kLanes<T>, x[w]);
             }
             if (kDecays) factor += factor_stride;
         }

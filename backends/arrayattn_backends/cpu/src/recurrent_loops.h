@@ -70,7 +70,9 @@ struct Tile {
         V sums[kWide];
         ARRAYATTN_UNROLL
         for (int w = 0; w < kWide; ++w) sums[w] = load(to + w * stride);
-        each([&](V& own, int r, int w, Index at) { sums[w] = multiply_add(own, other(r, at), sums[w]); });
+        each([&](V& own, int r, int w, Index at) {
+            sums[w] = multiply_add(own, other(r, at), sums[w]);
+        });
         ARRAYATTN_UNROLL
         for (int w = 0; w < kWide; ++w) store(to + w * stride, sums[w]);
     }
@@ -140,7 +142,8 @@ ARRAYATTN_LOOP void walk_tile(const Walk<T>& walk, const TileWork<T>& work) {
     const TileLinks<T, kFirst> before(walk, kBefore, work.row, work.panel);
     const TileLinks<T, kOthers> writes(walk, kWrite, work.row, work.panel);
     const TileLinks<T, kOthers> after(walk, kAfter, work.row, work.panel);
-    const T* const factor = kTransposed ? walk.factor.at(work.panel, 0) : walk.factor.feature(work.row);
+    const T* const factor =
+        kTransposed ? walk.factor.at(work.panel, 0) : walk.factor.feature(work.row);
     const auto [state, row, panel, stride, history, d_decay, keeps_state] = work;
     const Index tokens = walk.tokens, factor_stride = walk.factor.stride;
     const bool* const applies = walk.applies;
@@ -158,7 +161,8 @@ ARRAYATTN_LOOP void walk_tile(const Walk<T>& walk, const TileWork<T>& work) {
         for (Index t = begin; t != end; t += step) {
             const Index at = t * kLanes<T>;
             const auto decay = [&] {
-                if (__builtin_expect(applies[t], 0)) tile.template decay<kTransposed>(factor + at, factor_stride);
+                if (__builtin_expect(applies[t], 0))
+                    tile.template decay<kTransposed>(factor + at, factor_stride);
             };
             if constexpr (kForward) {
                 before.template apply<false>(tile, at, stride);
@@ -171,7 +175,8 @@ ARRAYATTN_LOOP void walk_tile(const Walk<T>& walk, const TileWork<T>& work) {
                 writes.template apply<false>(tile, at, stride);
                 if (kTransposed && history) {
                     const T* const own = history + t * tile.kSize;
-                    tile.contract(d_decay + at, stride, [own](int, Index i) { return load(own + i); });
+                    tile.contract(d_decay + at, stride,
+                                  [own](int, Index i) { return load(own + i); });
                 }
                 decay();
                 before.template apply<true>(tile, at, stride);
@@ -185,7 +190,8 @@ ARRAYATTN_LOOP void walk_tile(const Walk<T>& walk, const TileWork<T>& work) {
 template <int kWide, bool kForward, bool kTransposed, class T>
 ARRAYATTN_INLINE void walk_any_tile(const Walk<T>& walk, const TileWork<T>& work) {
     if (walk.count[kWrite] == 1 && walk.count[kAfter] == 1) {
-        if (walk.count[kBefore] == 0) return walk_tile<kWide, kForward, kTransposed, 0, 1>(walk, work);
+        if (walk.count[kBefore] == 0)
+            return walk_tile<kWide, kForward, kTransposed, 0, 1>(walk, work);
         if (kTransposed && walk.count[kBefore] == 1) {
             return walk_tile<kWide, kForward, kTransposed, kTransposed, 1>(walk, work);
         }

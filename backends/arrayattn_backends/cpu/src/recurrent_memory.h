@@ -40,7 +40,9 @@ struct Strips {
 
     Index size() const { return rows * panels * kLanes<T>; }
     Index count() const { return (panels + wide - 1) / wide; }
-    ARRAYATTN_INLINE Index panels_in(Index strip) const { return smaller(wide, panels - strip * wide); }
+    ARRAYATTN_INLINE Index panels_in(Index strip) const {
+        return smaller(wide, panels - strip * wide);
+    }
     ARRAYATTN_INLINE Matrix<T> strip(Index number) const {
         return {data + number * wide * rows * kLanes<T>, panels_in(number) * kLanes<T>};
     }
@@ -122,7 +124,8 @@ private:
             const Index first = count;
             do {
                 allow_interruption_at(count);
-                Chunk chunk{token, 0, 0, count == first ? kNone : records++, false, count - first, 0};
+                Chunk chunk{token,         0, 0, count == first ? kNone : records++, false,
+                            count - first, 0};
                 if (!call_.key_mask.data) token += chunk.count = smaller(stop - token, kTokens);
                 for (; token < stop && (chunk.count < kTokens || !is_live(item, token)); ++token) {
                     chunk.count += is_live(item, token);
@@ -147,8 +150,8 @@ private:
 template <class T>
 struct Head {
     Index item, number;
-    Strips<T> state;      // going backward, its gradient
-    T *peak, *total;      // as carried so far
+    Strips<T> state;  // going backward, its gradient
+    T *peak, *total;  // as carried so far
     T* d_total;
     // For a backward: the transposed state, the peak and the total before each chunk that continues
     // a document, and the rows that the first pass keeps.
@@ -186,15 +189,15 @@ struct Workspace {
     Chunk chunk;
     Index tokens[kTokens];
     Slot<T> banks[kAxes];
-    bool starts_empty;           // and so its first token's decay changes nothing
-    bool is_scaled;              // whether the taps' vectors have taken in the decay
-    bool applies[kTokens];       // the tokens at which the state itself decays
-    T overlaps[kTokens + 1];     // of each token's feedback with the key before it
-    bool remembers;              // whether some of the state outlasts many such chunks
-    T *first_state, *d_last;     // transposed, for a backward
-    double* head_sums;           // by head value
-    const Workspace* previous;   // in the pass's order, if another thread may still work on it
-    int has_carried[3];          // for each scan
+    bool starts_empty;          // and so its first token's decay changes nothing
+    bool is_scaled;             // whether the taps' vectors have taken in the decay
+    bool applies[kTokens];      // the tokens at which the state itself decays
+    T overlaps[kTokens + 1];    // of each token's feedback with the key before it
+    bool remembers;             // whether some of the state outlasts many such chunks
+    T *first_state, *d_last;    // transposed, for a backward
+    double* head_sums;          // by head value
+    const Workspace* previous;  // in the pass's order, if another thread may still work on it
+    int has_carried[3];         // for each scan
 
     Workspace(const RecurrentCall& call, const StepProgram& program, Scratch& scratch) {
         const Index panels[] = {1, panels_of<T>(call.width), panels_of<T>(call.value_width)};

@@ -105,14 +105,16 @@ template <class T>
 class WholeHeads {
 public:
     WholeHeads(const Pass<T>& last, Scratch& scratch)
-        : passes_{{last.call, last.chunks, *(last.call.recording ? last.call.recording : &last.program)},
+        : passes_{{last.call, last.chunks,
+                   *(last.call.recording ? last.call.recording : &last.program)},
                   last},
           head_(last.call, last.chunks, 2, scratch),
           first_(passes_[0], scratch),
           first_work_(last.call, passes_[0].program, scratch) {
         if (!last.call.recording) return;
         second_ = new (take<Phases<T>>(scratch, 1)) Phases<T>(last, scratch);
-        second_work_ = new (take<Workspace<T>>(scratch, 1)) Workspace<T>(last.call, last.program, scratch);
+        second_work_ =
+            new (take<Workspace<T>>(scratch, 1)) Workspace<T>(last.call, last.program, scratch);
     }
 
     void run(Index number) {
@@ -162,7 +164,8 @@ struct Round {
 template <class T>
 class SharedHeads {
 public:
-    SharedHeads(const Round<T>& round, Scratch& scratch) : round_(round), phases_(round.pass, scratch) {}
+    SharedHeads(const Round<T>& round, Scratch& scratch)
+        : round_(round), phases_(round.pass, scratch) {}
 
     void run(Index task) {
         const Index each = round_.phase == round_.kStep ? round_.heads->state.count() : round_.room;
@@ -181,7 +184,8 @@ private:
 };
 
 template <class T>
-void share_heads(const RecurrentCall& call, const Chunks& chunks, Threads threads, Scratch& scratch) {
+void share_heads(const RecurrentCall& call, const Chunks& chunks, Threads threads,
+                 Scratch& scratch) {
     const Index count = call.batch * call.heads, each = (threads.useful + count - 1) / count;
     const Index wide = panels_of<T>(call.value_width) >= 2 * each ? 2 : 1;
     const Index room = smaller(chunks.most_chunks, 4 * each);
@@ -194,8 +198,10 @@ void share_heads(const RecurrentCall& call, const Chunks& chunks, Threads thread
     for (const StepProgram* program : programs) {
         if (!program) continue;
         Scratch own;
-        Round<T> round{{call, chunks, *program}, heads, take<Workspace<T>>(own, count * room), room};
-        for (Index n = 0; n < count * room; ++n) new (round.works + n) Workspace<T>(call, *program, own);
+        Round<T> round{
+            {call, chunks, *program}, heads, take<Workspace<T>>(own, count * room), room};
+        for (Index n = 0; n < count * room; ++n)
+            new (round.works + n) Workspace<T>(call, *program, own);
         for (; round.first_turn < chunks.most_chunks; round.first_turn += room) {
             for (Index head = 0; head < count; ++head) {
                 for (Index n = 0; n < round.chunks_of(head); ++n) {
@@ -221,7 +227,8 @@ void recurrent(const RecurrentCall& call) {
     Scratch scratch;
     const Chunks chunks(call, scratch);
     const Index heads = call.batch * call.heads;
-    const double work = 3.0 * heads * (call.tokens + 4) * (call.width + 16) * (call.value_width + 16);
+    const double work =
+        3.0 * heads * (call.tokens + 4) * (call.width + 16) * (call.value_width + 16);
     const Threads threads = choose_threads(call.threads, call.recording ? 4 * work : work);
     // Sharing costs trips between the cores' caches, so it must at least put idle ones to work.
     if (3 * heads > 2 * threads.useful || chunks.most_chunks < 2) {

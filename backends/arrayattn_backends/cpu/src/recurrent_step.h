@@ -20,7 +20,8 @@ constexpr Index kChunksAddedInTurn = 64;
 template <class T>
 class Step {
 public:
-    Step(const RecurrentCall& call, const StepProgram& program, Upcoming& upcoming, Scratch& scratch)
+    Step(const RecurrentCall& call, const StepProgram& program, Upcoming& upcoming,
+         Scratch& scratch)
         : call_(call),
           program_(program),
           backward_(call.recording && &program == call.program),
@@ -58,7 +59,8 @@ public:
         if (call_.recording && work.chunk.closes && !program_.kept) return;
         start_walk(work, call_.width);
         each_tap([&](int moment, const Tap& tap) {
-            walk_.add(moment, {key(work, tap), work.slot(kLikeV, tap.y), work.slot(kLikeV, tap.addend)});
+            walk_.add(moment,
+                      {key(work, tap), work.slot(kLikeV, tap.y), work.slot(kLikeV, tap.addend)});
         });
         walk_strip<true>(work, strip, work.chunk.earlier);
         settle(work, strip);
@@ -84,7 +86,8 @@ public:
             walk_.add(moment, {key(work, tap), work.slot(kLikeV, tap.d_y), {}});
         });
         walk_strip<false>(work, strip, work.chunk.later);
-        if (work.chunk.begin == 0 && call_.d_initial.data) write(head, strip, call_.d_initial, head.number);
+        if (work.chunk.begin == 0 && call_.d_initial.data)
+            write(head, strip, call_.d_initial, head.number);
     }
 
     // The gradients of the vectors like k. They are sums over columns, so these go in the rows.
@@ -120,13 +123,15 @@ private:
     template <class Visit>
     ARRAYATTN_INLINE void each_tap(Visit visit) const {
         for (int moment = 0; moment < kMoments; ++moment) {
-            for (int n = 0; n < program_.tap_count[moment]; ++n) visit(moment, program_.taps[moment][n]);
+            for (int n = 0; n < program_.tap_count[moment]; ++n)
+                visit(moment, program_.taps[moment][n]);
         }
     }
 
     bool takes_pairs() const {
         const int* const taps = program_.tap_count;
-        return program_.has_feedback && taps[kBefore] == 1 && taps[kWrite] == 1 && taps[kAfter] <= 1;
+        return program_.has_feedback && taps[kBefore] == 1 && taps[kWrite] == 1 &&
+               taps[kAfter] <= 1;
     }
 
     ARRAYATTN_LOOP void find_overlaps(Workspace<T>& work) const {
@@ -134,7 +139,8 @@ private:
         const Slot<T> keys = key(work, program_.taps[kWrite][0]);
         reduce_rows<Sum>(larger(work.chunk.count - 1, 0), panels_ * kLanes<T>, work.overlaps + 1,
                          [&](Index t, Index c) {
-                             return load(feedback.at(c / kLanes<T>, t + 1)) * load(keys.at(c / kLanes<T>, t));
+                             return load(feedback.at(c / kLanes<T>, t + 1)) *
+                                    load(keys.at(c / kLanes<T>, t));
                          });
     }
 
@@ -175,7 +181,8 @@ private:
         const Slot<T> factor = of_decay(work, program_.factor);
         const Slot<T> shrinkage = of_decay(work, program_.shrinkage);
         bool decays = count > 0 && work.starts_empty && spoils(g, panels);
-        for (Index p = 0; p < panels && !decays; ++p) decays = any_nonzero(g.at(p, 0), work.starts_empty, count);
+        for (Index p = 0; p < panels && !decays; ++p)
+            decays = any_nonzero(g.at(p, 0), work.starts_empty, count);
         if (!decays) return false;
 
         bool any_applies = false;
@@ -199,7 +206,8 @@ private:
                 const auto x = exp_of(own.template get<decltype(v)>(t));
                 own.set(t, 0, x), inverse.set(t, 0, reciprocal(x));
             });
-            const Index left = program_.decay_axis == kToken ? kLanes<T> : call_.width - p * kLanes<T>;
+            const Index left =
+                program_.decay_axis == kToken ? kLanes<T> : call_.width - p * kLanes<T>;
             weakest = larger(within(load(own[count - 1]), left, 0), weakest);
         }
         work.remembers = !any_applies && any_lane(weakest.raw > T(0.98));
@@ -213,7 +221,8 @@ private:
             const T *const x = work.slot(kLikeK, from).at(p, 0), *const factor = by.at(p, 0);
             T* const y = work.slot(kLikeK, to).at(p, 0);
             if (late) store(y, load(x));
-            for (Index i = late; i < end; i += kLanes<T>) store(y + i, load(x + i) * load(factor + i - late));
+            for (Index i = late; i < end; i += kLanes<T>)
+                store(y + i, load(x + i) * load(factor + i - late));
         }
     }
 
@@ -224,16 +233,20 @@ private:
         const Slot<T> growth = of_decay(work, program_.growth);
         for (Index p = 0; p < panels_; ++p) {
             const T* const factors = growth.at(p, work.chunk.count - 1);
-            for (int l = 0; l < kLanes<T>; ++l) scale_row(rows[p * kLanes<T> + l], rows.stride, factors[l]);
+            for (int l = 0; l < kLanes<T>; ++l)
+                scale_row(rows[p * kLanes<T> + l], rows.stride, factors[l]);
         }
     }
 
     void start_walk(const Workspace<T>& work, Index rows) {
         for (int& count : walk_.count) count = 0;
         walk_.tokens = work.chunk.count, walk_.rows = rows;
-        const Index walks = work.head->state.count() * (program_.has_feedback ? 1 : (rows + kTall<T> - 1) / kTall<T>);
-        walk_.lines_a_token = (walk_.upcoming->lines / larger(work.chunk.count, 1) + walks - 1) / walks;
-        if (backward_) walk_.lines_a_token = (walk_.lines_a_token + 2) / 3;  // `pull` asks for the rest
+        const Index walks = work.head->state.count() *
+                            (program_.has_feedback ? 1 : (rows + kTall<T> - 1) / kTall<T>);
+        walk_.lines_a_token =
+            (walk_.upcoming->lines / larger(work.chunk.count, 1) + walks - 1) / walks;
+        if (backward_)
+            walk_.lines_a_token = (walk_.lines_a_token + 2) / 3;  // `pull` asks for the rest
         walk_.applies = work.applies, walk_.overlaps = takes_pairs() ? work.overlaps : nullptr;
         walk_.factor = work.is_scaled ? of_decay(work, program_.factor) : work.slot(kLikeK, 0);
     }
@@ -241,8 +254,9 @@ private:
     template <bool kForward>
     void walk_strip(const Workspace<T>& work, Index strip, Index chunks_so_far) {
         allow_interruption();
-        work.head->state.panels_in(strip) == 2 ? walk_panels<2, kForward>(work, strip, chunks_so_far)
-                                               : walk_panels<1, kForward>(work, strip, chunks_so_far);
+        work.head->state.panels_in(strip) == 2
+            ? walk_panels<2, kForward>(work, strip, chunks_so_far)
+            : walk_panels<1, kForward>(work, strip, chunks_so_far);
     }
 
     template <int kWide, bool kForward>
@@ -253,7 +267,8 @@ private:
         if (program_.has_feedback) {
             return StripWalk<T, kWide>(walk_, rows.data, panel).template run<kForward>();
         }
-        const bool reads = kForward ? walk_.count[kBefore] + walk_.count[kAfter] : walk_.count[kWrite];
+        const bool reads =
+            kForward ? walk_.count[kBefore] + walk_.count[kAfter] : walk_.count[kWrite];
         const bool sums_apart = work.remembers && (!reads || chunks_so_far >= kChunksAddedInTurn);
         for (Index row = 0; row < call_.width; row += kTall<T>) {
             TileWork<T> tile{rows[row], row, panel, work.banks[kLikeV].stride};
@@ -290,7 +305,8 @@ private:
         if (!x.data) return;
         const Strided<T> rows(x, head.item, head.number / group, call_.value_width);
         for (Index d = 0; d < given; ++d) {
-            for (Index c = 0; c < to.stride; c += kLanes<T>) store(to[d] + c, rows.get(d, first + c));
+            for (Index c = 0; c < to.stride; c += kLanes<T>)
+                store(to[d] + c, rows.get(d, first + c));
         }
     }
 
@@ -299,7 +315,8 @@ private:
         const Strided<T> rows(x, head.item, number, call_.value_width);
         const Index first = strip * head.state.wide * kLanes<T>;
         for (Index d = 0; d < call_.width; ++d) {
-            for (Index c = 0; c < from.stride; c += kLanes<T>) rows.set(d, first + c, load(from[d] + c));
+            for (Index c = 0; c < from.stride; c += kLanes<T>)
+                rows.set(d, first + c, load(from[d] + c));
         }
     }
 
