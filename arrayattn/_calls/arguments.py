@@ -188,9 +188,11 @@ class Arguments:
         if "segments" in self.arrays and (reason := unplaced(queries, keys, start)):
             raise ValueError(f"{reason}, so some have no segment")
 
-    def require_broadcast(self, name: str, x: Array, tokens: Shape) -> Shape:
+    def require_broadcast(
+        self, name: str, x: Array, tokens: Shape, heads: int | None = None
+    ) -> Shape:
         """x broadcasts to (..., H, *tokens). It returns x's own sizes from the heads on."""
-        shape, target = tuple(x.shape), (*self.batch, self.heads, *tokens)
+        shape, target = tuple(x.shape), (*self.batch, heads or self.heads, *tokens)
         if not _fits(shape, target):
             raise ValueError(f"{name} has shape {shape}, which does not broadcast to {target}")
         return (1, 1, 1, *shape)[-1 - len(tokens) :]
@@ -230,24 +232,25 @@ class Arguments:
         kinds: tuple[str, ...] = ("float",),
         shared: bool = True,
         exact: bool = False,
+        heads: int | None = None,
     ) -> str:
         """A parameter of shape (H, *tail) or, if it may be `shared` by all heads, `tail`.
 
         A `tail` of None is one axis of any size but zero. Floats take the working dtype, unless
         they are float64 and have to stay `exact`. It returns which of the kinds x is.
         """
-        xp, label = self.xp, label or name
+        xp, label, heads = self.xp, label or name, heads or self.heads
         if tail == () and not self.backend.owns(x) and (kind := _number_kind(x, kinds)):
             value = {"float": float, "integer": int, "bool": bool}[kind](x)
-            filled = xp.full((self.heads,), value, dtype=self.dtype_for(kind), device=self.device)
-            self.add(name, filled, (label, x, (), (self.heads,), kind == "float"))
+            filled = xp.full((heads,), value, dtype=self.dtype_for(kind), device=self.device)
+            self.add(name, filled, (label, x, (), (heads,), kind == "float"))
             return kind
         kind, found = self.check(label, x, *kinds), tuple(x.shape)
         if tail is None:
             tail = found[-1:]
             if tail in ((), (0,)):
                 raise ValueError(f"{label} has shape {found}; expected a last axis of 1 or more")
-        shape = (self.heads, *tail)
+        shape = (heads, *tail)
         if found != shape and not (shared and found == tail):
             other = f" or {tail}" if shared and tail else " or a scalar" if shared else ""
             raise ValueError(f"{label} has shape {found}; expected {shape}{other}")

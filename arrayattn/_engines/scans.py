@@ -29,8 +29,9 @@ def decayed_sums(
     """y = fade·(the last y) + x. Fades of None are ones, and then nothing opens."""
     if fades is None:
         xp = backend.xp
-        order = (lambda y: xp.flip(y, axis=-2)) if reverse else (lambda y: y)
-        return order(xp.cumulative_sum(order(x), axis=-2)) + start
+        if not reverse:
+            return xp.cumulative_sum(x, axis=-2) + start
+        return xp.flip(xp.cumulative_sum(xp.flip(x, axis=-2), axis=-2), axis=-2) + start
     return _scan(
         backend, lambda before, fade, own: fade * before + own, fades, x, start, opens, reverse
     )

@@ -41,43 +41,31 @@ class StateArguments:
                 "numerous of q, k and v. Arrays are (..., heads, length, width)"
             )
 
-    def operand(self, name: str, x: Any, kind: str, label: str | None = None) -> None:
-        arguments, label = self.arguments, label or name
-        xp, types = arguments.xp, ("float", "bool")
+    def operand(self, name: str, x: Any, kind: str) -> None:
+        arguments, types = self.arguments, ("float", "bool")
         if isinstance(x, bool) or is_number(x) or kind == "head":
-            is_array = arguments.backend.owns(x)
-            heads = x.shape[0] if is_array and x.ndim == 1 else 1
-            self._require_share(label, heads)
-            most, arguments.heads = arguments.heads, heads
-            found = arguments.per_head(name, x, label=label, kinds=types)
-            arguments.heads, kind = most, "head"
+            heads = x.shape[0] if arguments.backend.owns(x) and x.ndim == 1 else 1
+            self._require_share(name, heads)
+            kind, found = "head", arguments.per_head(name, x, kinds=types, heads=heads)
             arguments.arrays[name] = arguments.arrays[name][:, None]
         else:
-            found = arguments.check(label, x, *types)
+            found = arguments.check(name, x, *types)
             width = arguments.shapes["v" if kind == "like_v" else "k"][2]
             tail = (arguments.length("k"), width)[: 1 if kind == "token" else 2]
-            heads = self._add(name, x, tail, found == "float", label)
+            heads = self._add(name, x, tail, found == "float")
             added = arguments.arrays[name]
             # Vectors stay as narrow as the data, since a kernel reads them where they lie.
             if found == "float" and (kind == "token" or added.dtype != arguments.lead.dtype):
-                arguments.arrays[name] = cast(xp, added, arguments.working_dtype)
+                arguments.arrays[name] = cast(arguments.xp, added, arguments.working_dtype)
         self.heads[name] = heads
         self.described += f"{name}:{kind}:{found} "
 
-    def _add(
-        self, name: str, x: Array, tail: tuple[int, ...], has_gradient: bool, label: str
-    ) -> int:
+    def _add(self, name: str, x: Array, tail: tuple[int, ...], has_gradient: bool) -> int:
         arguments = self.arguments
         heads: int = (1, 1, 1, *x.shape)[-1 - len(tail)]
-        most = arguments.heads
-        if 0 < heads < most and most % heads == 0:
-            arguments.heads = heads
-        try:
-            arguments.require_broadcast(label, x, tail)
-        finally:
-            arguments.heads = most
+        is_shared = 0 < heads < arguments.heads and arguments.heads % heads == 0
+        arguments.require_broadcast(name, x, tail, heads if is_shared else None)
         arguments.add_batched(name, x, (heads, *tail), has_gradient, shareable=True)
-        arguments.sources[name] = (label, *arguments.sources[name][1:])
         return heads
 
     def shared(
@@ -114,7 +102,7 @@ class StateArguments:
                 f"{name} has shape {tuple(x.shape)}; expected (..., heads, {widths[0]}, "
                 f"{widths[1]}), with k's width and then v's"
             )
-        heads = self._add(name, x, widths, True, name)
+        heads = self._add(name, x, widths, True)
         state = cast(arguments.xp, arguments.arrays[name], arguments.working_dtype)
         arguments.arrays[name] = state
         return heads
