@@ -5,7 +5,7 @@ Only shapes and dtypes are read, so a check never waits for a device.
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,18 @@ Shape = tuple[int, ...]
 # that this was lifted to, the one that it was then broadcast to, and whether it has a gradient.
 # Named fields would add a few percent to a small call's time.
 Source = tuple[str, Any, Shape, Shape, bool]
+
+
+class Continued(NamedTuple):
+    """A mask or an operand in a decoding step. Its pairs cover the `earlier` keys too."""
+
+    value: Any
+    earlier: int
+
+
+def opened(x: Any) -> tuple[Any, int]:
+    """The value, and the number of keys that came before this call's."""
+    return (x.value, x.earlier) if isinstance(x, Continued) else (x, 0)
 
 
 def _fits(shape: Sequence[int], target: Sequence[int]) -> bool:
@@ -205,8 +217,9 @@ class Arguments:
 
     def mask(self, mask: Array | None) -> None:
         if mask is not None:
+            mask, earlier = opened(mask)
             self.check("mask", mask, "bool")
-            pairs = (self.length(self.lead_name), self.length("k"))
+            pairs = (self.length(self.lead_name), earlier + self.length("k"))
             self.add_batched("mask", mask, self.require_broadcast("mask", mask, pairs), False, True)
 
     def square(self, name: str, x: Array) -> None:

@@ -18,6 +18,13 @@ class _Tokens(NamedTuple):
         return self.buffer[:, :, self.start : self.stop, :]
 
 
+class Gaps(NamedTuple):
+    """Of a cache that has dropped keys which a rule hides."""
+
+    whole_from: int  # it holds every token from this position on
+    shortest: int  # the least length that it can go back to, since earlier queries may see them
+
+
 class Cache:
     """Named runs of tokens that grow in amortised constant time, and named arrays of fixed size."""
 
@@ -27,12 +34,14 @@ class Cache:
         self.runs: dict[str, _Tokens] = {}
         self.fixed: dict[str, Array] = {}  # like the runs, each has a batch axis first
         self.summed = False  # whether tokens have gone into sums, from which none can be taken
+        self.gaps: Gaps | None = None
+        self.next_review = 0  # the length from which to look again for keys to drop
 
     def draft(self) -> "Cache":
         """A cache to take this one's place. Until it does, this one stays whole."""
         draft = Cache(self.horizon)
         draft.length, draft.runs, draft.fixed = self.length, dict(self.runs), dict(self.fixed)
-        draft.summed = self.summed
+        draft.summed, draft.gaps, draft.next_review = self.summed, self.gaps, self.next_review
         return draft
 
     def branch(self) -> "Cache":
@@ -59,6 +68,11 @@ class Cache:
             kept = run._replace(stop=max(run.stop - dropped, run.start))
             new.runs[name] = _Tokens(kept.view(), 0, kept.stop - kept.start)
         return new
+
+    def keep_only(self, backend: Backend, places: Array) -> None:
+        """Move these tokens of each run to a new buffer. A copy may still hold the old one."""
+        for name, run in self.runs.items():
+            self.runs[name] = _with_room(backend, backend.xp.take(run.view(), places, axis=2), 1)
 
     def arrays(self) -> list[Any]:
         return [*(run.buffer for run in self.runs.values()), *self.fixed.values()]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from arrayattn._calls.arguments import Arguments
+from arrayattn._calls.arguments import Arguments, Continued
 from arrayattn._calls.cache import Cache
 from arrayattn._calls.call import Call, Results
 from arrayattn._calls.options import UNBOUNDED, count
@@ -15,18 +15,19 @@ from arrayattn._routing.dispatch import NUMPY, backend_of, find_backend
 from arrayattn_backends.problems import Array
 
 _NOT_DECODED = {
-    **dict.fromkeys(["mask", "bias"], "use key_mask, window or alibi"),
     "segments": "give each document a batch item or a state of its own",
     "query_start": "the new tokens follow those in the state",
     "dropout": "it is for inference",
 }
+_OPTIONAL = {"key_mask", "mask", "query_times", "initial_state"}  # in any one call
 
 
 class DecodeState:
     """What one attention remembers of a sequence. Each layer needs its own.
 
     Its size is constant for state rules, AGF and linear attention, bounded under a `window` or a
-    `horizon`, and otherwise grows with the sequence, in amortised constant time.
+    `horizon`, and otherwise grows with the sequence, in amortised constant time. It drops the keys
+    that a score rule hides from all later queries.
 
     `horizon` is for RFA: keys more than this many positions back are taken to have decayed to
     nothing, and only their number is kept. That is exact once exp(−μ·gap) is below rounding, at a
@@ -84,13 +85,20 @@ class DecodeState:
         """Keep the first `length` tokens, and forget the rest.
 
         State rules, AGF and linear attention cannot, nor can a `window` or `horizon` that tokens
-        have left.
+        have left. A state that has dropped keys can return to 64 tokens before the call that did.
         """
         length, cache = count("length", length, least=0, most=self.length), self._cache
         if length == cache.length:
             return
         if length == 0:
             self._cache, self._first_call = Cache(cache.horizon), None
+        elif cache.gaps is not None:
+            if length < cache.gaps.shortest:
+                raise ValueError(
+                    "this state has dropped keys that its rule hides from later queries, so it "
+                    f"cannot go back before length {cache.gaps.shortest}: keep a copy() for that"
+                )
+            self._cache = cache.shortened(length)
         elif cache.summed or any(cache.held(name) < cache.length for name in cache.runs):
             held = "sums of its tokens" if cache.summed else "the tokens of its window or horizon"
             raise ValueError(
@@ -109,8 +117,9 @@ def decode(
     """The outputs of `function(*args, causal=True, **options)` for the next tokens of a sequence.
 
     The arrays, `key_mask` and `times` hold the new tokens alone, and `state` is updated in place,
-    unless the call fails. Options and parameters must stay the same from call to call. Decoding is
-    for inference, and runs eagerly: not under autograd, `jax.jit` or `mx.compile`.
+    unless the call fails. `mask`, `bias` and "pair" operands hold the new tokens' rows, over all
+    keys so far. Options and parameters must stay the same from call to call. Decoding is for
+    inference, and runs eagerly: not under autograd, `jax.jit` or `mx.compile`.
     """
     if not isinstance(state, DecodeState):
         raise TypeError(f"state must be a DecodeState, not {type(state).__name__}")
@@ -119,9 +128,14 @@ def decode(
         value = None if name in operands else options.get(name)
         if value is not None and not (name == "dropout" and value == 0):
             raise ValueError(f"decode takes no {name}; {advice}")
-    for name, kind in operands.items():
-        if kind == "pair":
-            raise ValueError(f'decode takes no "pair" operand, such as {name}: it needs all keys')
+    for name in ("mask", "bias"):
+        if options.get(name) is not None and name not in operands:
+            options[name] = Continued(options[name], state.length)
+    for place, (name, kind) in enumerate(operands.items(), 3):
+        if kind in ("key", "pair") and place < len(args):
+            args = (*args[:place], Continued(args[place], state.length), *args[place + 1 :])
+        elif kind in ("key", "pair") and name in options:
+            options[name] = Continued(options[name], state.length)
     keywords = getattr(getattr(function, "_check", None), "__kwdefaults__", None) or ()
     if "causal" not in keywords and "initial_state" not in keywords:  # a state rule is causal
         raise TypeError(f"decode takes one of arrayattn's attentions, not {function!r}")
@@ -194,7 +208,7 @@ def _description(call: Call, arguments: Arguments) -> dict[str, object]:
         "dtype": str(arguments.lead.dtype),
         "batch shape": arguments.batch,
         "heads and widths": {name: shape[::2] for name, shape in arguments.shapes.items()},
-        "set of arrays": arguments.arrays.keys() - {"key_mask", "query_times", "initial_state"},
+        "set of arrays": arguments.arrays.keys() - _OPTIONAL,
         **options,
     }
 
@@ -208,6 +222,8 @@ def _check_against_state(call: Call, description: dict[str, object], state: Deco
         if state._first_call[name] != value:
             if name == "rule":
                 raise ValueError("this call's rule is not the one that the state began with")
+            layout = ". Arrays are (..., heads, length, width)" * (name == "heads and widths")
             raise ValueError(
-                f"this call's {name} is {value}, but the state began with {state._first_call[name]}"
+                f"this call's {name} is {value}, but the state began with "
+                f"{state._first_call[name]}{layout}"
             )

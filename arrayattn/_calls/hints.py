@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from arrayattn._calls.arguments import opened
+
 _AS_RULE = "Write it as a score_rule, and hide pairs with xp.where(visible, pair.score, -xp.inf)"
 _GROUPS = "Leave it out: k and v may always have fewer heads than q"
 # By another library's keyword: one that a function needs for the advice to hold, and the advice.
@@ -51,9 +53,9 @@ def _on_keywords(message: str, check: Callable[..., Any], options: dict[str, Any
         if f"unexpected keyword argument {name!r}" in message and needed in own:
             return advice
     if message.startswith("mask ") and "mask" in own:
-        if not hasattr(options.get("mask"), "dtype"):
-            is_flex = callable(options.get("mask")) or hasattr(options.get("mask"), "mask_mod")
-            return _AS_RULE if is_flex else None
+        mask, _ = opened(options.get("mask"))
+        if callable(mask) or hasattr(mask, "mask_mod"):
+            return _AS_RULE
         added = "bias=" if "bias" in own else 'a "pair" operand'
         if "boolean" in message:
             return f"Pass numbers to add to the logits as {added}, and zeros and ones as mask != 0"

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from arrayattn._calls.arguments import Arguments
+from arrayattn._calls.arguments import Arguments, Continued
 from arrayattn._calls.options import UNBOUNDED, count, dropout_rate, is_integer, is_number
 from arrayattn._engines.arrays import cast
 from arrayattn_backends.problems import Array
@@ -24,8 +24,16 @@ def add_operand(
 
     It goes as the cheapest kind that holds it: a number as "head", one row of pairs as "key", and
     a batch item's number as "query". If it is to stay `exact`, float64 is not narrowed, and its
-    type is "wide".
+    type is "wide". A decoding step's "key" and "pair" operands keep their kinds.
     """
+    earlier = None
+    if isinstance(x, Continued):
+        x, earlier = x
+        if kind == "key" and (isinstance(x, bool) or is_number(x)):
+            found = arguments.per_head(name, x, kinds=types)
+            dtype = arguments.xp.float64 if exact and found == "float" else None
+            dtype = dtype or arguments.dtype_for(found)
+            x = arguments.xp.full((), x, dtype=dtype, device=arguments.device)
     if kind == "span":
         arguments.check(name, x, "float")
         _add_by_token(arguments, name, x, "key", "float", exact=True)
@@ -42,7 +50,7 @@ def add_operand(
             )
     else:
         found = arguments.check(name, x, *types)
-        kind = _add_by_token(arguments, name, x, kind, found, exact)
+        kind = _add_by_token(arguments, name, x, kind, found, exact, earlier)
     if exact and found == "float":
         if is_plain:
             xp, heads = arguments.xp, (arguments.heads,)
@@ -53,16 +61,22 @@ def add_operand(
 
 
 def _add_by_token(
-    arguments: Arguments, name: str, x: Array, kind: str, found: str, exact: bool
+    arguments: Arguments,
+    name: str,
+    x: Array,
+    kind: str,
+    found: str,
+    exact: bool,
+    earlier: int | None = None,
 ) -> str:
     queries, keys = arguments.length("q"), arguments.length("k")
     given = x
     if kind == "batch":
         arguments.require_batch(name, x)
         kind, x = "query", arguments.xp.reshape(x, (*x.shape, 1, 1))
-    tokens = {"query": (queries,), "key": (keys,), "pair": (queries, keys)}[kind]
+    tokens = {"query": (queries,), "key": (keys,), "pair": (queries, keys + (earlier or 0))}[kind]
     heads, *own = arguments.require_broadcast(name, x, tokens)
-    if kind == "pair" and 1 in own:
+    if kind == "pair" and 1 in own and earlier is None:
         kind, tokens = ("key", (1, keys)) if own[0] == 1 else ("query", (queries, 1))
     arguments.add_batched(name, x, (heads, *tokens), found == "float", shareable=True)
     if x is not given:

@@ -21,6 +21,7 @@ from arrayattn._engines.arrays import (
 from arrayattn._engines.documents import key_indices
 from arrayattn._engines.rotation import angle_gradient
 from arrayattn._mechanisms.clock import engine_times, time_gradients
+from arrayattn._mechanisms.dropping import Kinds
 from arrayattn._mechanisms.pairwise_decoding import with_history
 from arrayattn._rules.recording import KEY_INDEX, QUERY_INDEX, SCALE, operands_of
 from arrayattn_backends.formulas.graph import Formula
@@ -259,10 +260,15 @@ class PairwiseOperation(Operation):
         return call.pairwise_backward(problem, attended, start)
 
     def decode(self, call: Call, arrays: Arrays, cache: Cache) -> Results:
+        if cache.horizon is not None and ("mask" in arrays or "bias" in arrays):
+            raise ValueError("a horizon counts the keys past it alike, so it takes no mask or bias")
+        return self._decode(call, arrays, cache, None)
+
+    def _decode(self, call: Call, arrays: Arrays, cache: Cache, kinds: Kinds | None) -> Results:
         def new_tokens(key_times: Array | None, query_times: Array | None) -> Pairwise:
             return self._problem(call, arrays, (0, None, key_times, query_times), False, cache)
 
-        attended = with_history(call, arrays, cache, new_tokens, self.beyond_horizon)
+        attended = with_history(call, arrays, cache, new_tokens, self.beyond_horizon, kinds)
         return self._outputs(call.backend.xp, attended, arrays["q"].dtype)
 
 

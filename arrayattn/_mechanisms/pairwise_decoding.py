@@ -11,10 +11,13 @@ from arrayattn._calls.cache import Cache
 from arrayattn._calls.call import Call
 from arrayattn._engines.arrays import nonzero, repeat_heads, widen
 from arrayattn._engines.rotation import rotate
-from arrayattn._engines.times import phases, positions
+from arrayattn._engines.times import phases, positions, whole_times
+from arrayattn._mechanisms import dropping
 from arrayattn._mechanisms.clock import engine_times, first_times
+from arrayattn._rules.recording import KEY_INDEX
 from arrayattn_backends.problems import Array, Attended, Pairwise
 from arrayattn_backends.protocols import Arrays, Backend
+from arrayattn_backends.tiles import counted
 
 _UNTURNED = "unturned k"
 
@@ -25,10 +28,12 @@ def with_history(
     cache: Cache,
     new_tokens: Callable[[Array | None, Array | None], Pairwise],
     beyond_horizon: Callable[[Call, Pairwise], Array],
+    kinds: dropping.Kinds | None,
 ) -> Attended:
     """Attend from the new tokens to all that the cache holds, once they have joined it.
 
-    `new_tokens` gives their problem among themselves, from their keys' and queries' times.
+    `new_tokens` gives their problem among themselves, from their keys' and queries' times. A user's
+    rule gives its operands' `kinds`, and the cache then drops the keys that it hides for good.
     """
     backend, xp, (batch, heads, count, _) = call.backend, call.backend.xp, arrays["q"].shape
     key_times = query_times = None
@@ -56,13 +61,26 @@ def with_history(
     v = cache.extend(backend, "v", v, keep)
     held = k.shape[2]
 
+    places = None  # the held keys' (B, held) positions, if they are not simply the latest
+    if cache.gaps is not None:
+        latest = counted(backend, cache.length, count, q)[:, None, :, None]
+        latest = xp.broadcast_to(latest, (batch, 1, count, 1))
+        places = cache.extend(backend, dropping.POSITIONS, latest)[:, 0, :, 0]
+
     operands = list(new.operands)
     for place, operand in enumerate(new.formula.operands):
-        if operand.kind == "key":
+        if operand.kind == "pair":
+            operands[place] = _held_columns(backend, operands[place], held, places)
+        elif places is not None and operand == KEY_INDEX:
+            operands[place] = places[:, None, :]
+        elif operand.kind == "key":
             tokens = xp.broadcast_to(operands[place], (batch, heads, count))[..., None]
             operands[place] = cache.extend(backend, f"operand {operand.name}", tokens, keep)[..., 0]
     if key_times is not None and "times" in arrays:
         key_times = cache.extend(backend, "times", key_times[:, None, ...], keep)[:, 0, ...]
+    elif places is not None and (timed or stays_unturned):
+        key_times = whole_times(backend, places, new.q)
+        query_times = query_times if timed else key_times[:, held - count :, :]
     elif timed:
         key_times = positions(backend, cache.length + count - held, held, new.q)
     problem = new._replace(
@@ -73,18 +91,32 @@ def with_history(
         query_start=held - count,
         left=keep,
         key_mask=cache.extend_mask(backend, new.key_mask, k, keep),
+        mask=None if new.mask is None else _held_columns(backend, new.mask, held, places),
         omega=None if turns else new.omega,
         rotate_values=new.rotate_values and not turns,
         key_times=key_times,
+        query_times=query_times,
         needs_statistics=new.needs_statistics or cache.horizon is not None,
     )
     attended = call.pairwise(problem)
+    if kinds is not None:
+        attended = dropping.checked(backend, cache, problem, kinds, attended)
+        dropping.drop_hidden_keys(backend, cache, problem, kinds)
     if cache.horizon is not None:
         far_logit = beyond_horizon(call, problem._replace(q=widen(xp, q)))
         attended = _with_far_keys(backend, cache, problem, attended, far_logit)
     if turns and new.rotate_values:
         attended = attended._replace(out=rotate(xp, attended.out, cos, sin))
     return attended
+
+
+def _held_columns(backend: Backend, x: Array, held: int, places: Array | None) -> Array:
+    """From an array of pairs that has a column for every key so far, or one for them all."""
+    if x.shape[3] in (1, held):
+        return x
+    if places is None or places.shape[0] == 0:
+        return x[:, :, :, x.shape[3] - held :]
+    return backend.xp.take(x, places[0, :], axis=3)
 
 
 def _stays_unturned(call: Call, arrays: Arrays, cache: Cache) -> bool:

@@ -1,14 +1,14 @@
 """The operations of users' rules."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from arrayattn._calls.cache import Cache
-from arrayattn._calls.call import Call
+from arrayattn._calls.call import Call, Results
 from arrayattn._engines.arrays import cast, working_dtype
 from arrayattn._mechanisms import spans
 from arrayattn._mechanisms.pairwise import Layout, PairwiseOperation
 from arrayattn._rules.differences import SIDES, SUM_PARTS, low_part, sum_part
-from arrayattn._rules.recording import formula_of, operands_of
+from arrayattn._rules.recording import across_gaps, formula_of, from_text, operands_of
 from arrayattn_backends.formulas.graph import Formula
 from arrayattn_backends.problems import Array, Attended, Cotangents, Gradients, Pairwise
 from arrayattn_backends.protocols import Arrays
@@ -21,6 +21,10 @@ class Rule(PairwiseOperation):
 
     def formula(self, timed: bool) -> Formula:
         return formula_of(self.rule, operands_of(self.operands), timed)
+
+    def decode(self, call: Call, arrays: Arrays, cache: Cache) -> Results:
+        rule = self if cache.gaps is None else replace(self, rule=across_gaps(self.rule))
+        return rule._decode(call, arrays, cache, from_text(self.rule).kinds)
 
 
 class RuleInParts(Rule):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from arrayattn._calls.arguments import Arguments, Checked
+from arrayattn._calls.arguments import Arguments, Checked, opened
 from arrayattn._calls.operands import ANY_TYPE, add_operand
 from arrayattn._calls.options import flag, optional_scale
 from arrayattn._calls.public import mechanism
@@ -85,7 +85,7 @@ def _checker(recording: Recording, defaults: dict[str, Any]) -> Callable[..., Ch
         arguments.require_keys_and_values()
         described, exact = "", False
         for operand in subtracted:  # one float64 array keeps Python's floats exact too
-            x: Any = given.get(operand)
+            x, _ = opened(given[operand])
             exact = exact or (arguments.backend.owns(x) and x.dtype == arguments.xp.float64)
         exact = exact and q.dtype != arguments.xp.float64
         for operand in names:

@@ -30,7 +30,7 @@ def _real(backend: Backend, terms: Array, key_mask: Array | None) -> Array:
 def _exact_sums(backend: Backend, x: Array, segments: Segments | None, count: int) -> list[Array]:
     """Running sums of (B, H, N, 1) terms, then `count` − 1 more of what rounding has left out."""
     xp, sums = backend.xp, [running_sums(backend, x, segments)]
-    for _ in range(count - 1):
+    for _ in range(count - 1 if x.shape[2] else 0):
         begun = key_indices(backend, segments, x.shape[2], x)[:, None, :, None] > 0
         before = xp.concat([sums[-1][:, :, :1, :], sums[-1][:, :, :-1, :]], axis=2)
         step, error = two_sum(sums[-1], xp.where(begun, -before, 0.0))

@@ -18,6 +18,7 @@ SCALE = Operand("pair.scale", "head", "float")
 QUERY_INDEX = Operand("pair.query_index", "query", "int")
 KEY_INDEX = Operand("pair.key_index", "key", "int")
 
+_BY_INDEX = " by index"
 _LEAVES = {
     "dot": graph.DOT,
     "query_norm2": graph.QUERY_NORM2,
@@ -82,6 +83,15 @@ def from_text(text: str) -> Recording:
 
 
 @lru_cache(maxsize=256)
+def across_gaps(text: str) -> str:
+    """The recording for keys that do not stand at their positions, which its indices then give."""
+    recording = from_text(text)
+    lags = (["pair", "offset"], ["pair", "lag"])
+    steps = [("pair", x[1] + _BY_INDEX) if list(x) in lags else x for x in recording.steps]
+    return recording._replace(steps=steps).as_text()
+
+
+@lru_cache(maxsize=256)
 def operands_of(described: str) -> tuple[Operand, ...]:
     """From words of the form name:kind:type. The type "wide" is float64 beside narrower data."""
     return tuple(Operand(*word.split(":")) for word in described.split())
@@ -108,8 +118,11 @@ def formula_of(
         if name == "score":
             scaled = recording.scales_queries
             return graph.DOT if scaled else operate("multiply", operand(SCALE), graph.DOT)
-        if name == "lag":
-            return graph.TIME_LAG if timed else converted(graph.OFFSET, "float")
+        if name.startswith("lag"):
+            offset = name.replace("lag", "offset")
+            return graph.TIME_LAG if timed else converted(field(offset), "float")
+        if name.endswith(_BY_INDEX):
+            return operate("subtract", operand(QUERY_INDEX), operand(KEY_INDEX))
         return _LEAVES.get(name) or operand(QUERY_INDEX if name == "query_index" else KEY_INDEX)
 
     wide = {operand(narrow[x.name]): x.name for x in given if x.type == "wide"}

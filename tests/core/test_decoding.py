@@ -12,6 +12,7 @@ from tests.compare import assert_close
 from tests.libraries import LIBRARIES
 
 NUMPY = Backend(LIBRARIES["numpy"], "auto")
+PAIRS = rounded(np.random.default_rng(0).random((2, 2, 12, 12)), "float32")
 rfa_only = pytest.mark.parametrize("mechanism", ["rfa"])
 
 
@@ -21,6 +22,8 @@ def tokens(call, start, stop):
     del part.options["causal"]
     for name in {"key_mask", "times"} & part.options.keys():
         part.options[name] = part.options[name][..., start:stop]
+    for name in {"mask", "bias"} & part.options.keys():
+        part.options[name] = part.options[name][..., start:stop, :stop]
     if part.options.get("key_mask", np.False_).all():
         del part.options["key_mask"]
     return part
@@ -80,6 +83,9 @@ def test_padding(backend, mechanism, padding):
         ("softmax", {"alibi": np.array([0.5, 0.25]), "scale": 0.75}),
         ("softmax", {"alibi": np.array([0.5, 0.25]), "window": (2, 0)}),
         ("softmax", {"window": (0, 0)}),
+        ("softmax", {"mask": PAIRS[0] < 0.7, "bias": PAIRS[1, 0]}),
+        ("softmax", {"mask": PAIRS[0, 0] < 0.7, "bias": PAIRS, "window": (3, 0)}),
+        ("rfa", {"mask": PAIRS < 0.7}),
         ("rpc", {"rule": "admm", "lam": 0.3, "iterations": 3, "scale": 0.25}),
         ("scaled", {"s": np.random.default_rng(0).uniform(-1, 1, (2, 12, 12)), "scale": 0.25}),
         ("agf", {"basis": (1.5, -1.5)}),
@@ -92,6 +98,16 @@ def test_padding(backend, mechanism, padding):
 def test_options(backend, mechanism, options):
     call = random_call(mechanism, length=12, causal=True).but(**options)
     check(backend, call, [5, 1, 1, 4, 1])
+
+
+def test_rfas_bias_and_a_mask_that_only_some_calls_have():
+    mask = (PAIRS < 0.7) | (np.arange(12) != 6)[:, None]
+    call, state = random_call("rfa", length=12, causal=True, bias=PAIRS[0]), aa.DecodeState()
+    masked = call.but(mask=mask)
+    parts = [tokens(call, 0, 6), tokens(masked, 6, 7), tokens(call, 7, 12)]
+    function, args, options = NUMPY.bind(masked)
+    found = np.concatenate([step(NUMPY, state, x) for x in parts], axis=2)
+    assert_close(found, function(*args, **options), 2e-5)
 
 
 @rfa_only
@@ -198,8 +214,8 @@ def test_a_refused_step_leaves_the_state_usable(mechanism):
 @pytest.mark.parametrize(
     ("word", "call", "horizon"),
     [
-        ("mask", random_call("softmax", mask=np.ones((7, 7), bool)), None),
-        ("bias", random_call("softmax", bias=np.ones((7, 7))), None),
+        ("no mask", random_call("rfa", mask=np.ones((7, 7), bool)), 4),
+        ("or bias", random_call("rfa", bias=np.ones((7, 7))), 4),
         ("horizon", random_call("softmax"), 4),
         ("horizon", random_call("agf"), 4),
         ("horizon", random_call("rfa"), -1),

@@ -89,7 +89,6 @@ def test_only_floats_have_gradients():
 
 
 unnormalised = aa.score_rule(softmax=False, table="lag")(lambda xp, pair, table: pair.dot * table)
-dense = aa.score_rule(bias="pair")(lambda xp, pair, bias: pair.score + bias)
 
 
 @pytest.mark.parametrize(
@@ -107,7 +106,6 @@ dense = aa.score_rule(bias="pair")(lambda xp, pair, bias: pair.score + bias)
         (lambda: unnormalised(X, X, X, TABLE[:4]), "odd size"),
         (lambda: unnormalised(X, X, X, TABLE, scale=2.0), "scale would have no effect"),
         (lambda: unnormalised(X, X, X, TABLE, return_lse=True), "no softmax"),
-        (lambda: aa.decode(dense, aa.DecodeState(), X, X, X, TABLE), 'no "pair" operand'),
     ],
 )
 def test_wrong_calls_are_named(call, message):
