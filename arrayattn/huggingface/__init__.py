@@ -18,10 +18,21 @@ with needs_extra("huggingface"):
     import torch  # noqa: F401
     import transformers  # noqa: F401
 
+from arrayattn.huggingface._annealing import anneal, blend_gates, unblend
 from arrayattn.huggingface._attention import register
 from arrayattn.huggingface._capture import AttentionCall, capture
 from arrayattn.huggingface._conversion import convert
 from arrayattn.huggingface._fusion import fuse
 from arrayattn.huggingface._loading import load
 
-__all__ = ["AttentionCall", "capture", "convert", "fuse", "load", "register"]
+__all__ = [
+    "AttentionCall",
+    "anneal",
+    "blend_gates",
+    "capture",
+    "convert",
+    "fuse",
+    "load",
+    "register",
+    "unblend",
+]

@@ -114,4 +114,7 @@ def _restore(config: Any, conversions: list[dict[str, Any]]) -> bool:
 
 def _described(conversion: dict[str, Any]) -> str:
     layers = conversion["without_rope"]
-    return repr(conversion["attention"]) + f" (no RoPE in layers {layers})" * bool(layers)
+    notes = f" (no RoPE in layers {layers})" * bool(layers) + " as a blend" * (
+        "blend" in conversion
+    )
+    return repr(conversion["attention"]) + notes

@@ -17,6 +17,13 @@ class Tokens(NamedTuple):
     v: torch.Tensor
     x: torch.Tensor | None
     positions: torch.Tensor | None  # (B, N, 1)
+    old_q: torch.Tensor | None = None  # for a blend, where the mechanism's lack the model's RoPE
+    old_k: torch.Tensor | None = None
+
+    def old_heads(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        if self.old_q is None or self.old_k is None:
+            return self.q, self.k, self.v
+        return self.old_q, self.old_k, self.v
 
     def map(self, function: Callable[..., torch.Tensor], *others: "Tokens") -> "Tokens":
         fields: Any = zip(self, *others, strict=True)
@@ -24,15 +31,22 @@ class Tokens(NamedTuple):
         return Tokens(*mapped)
 
 
-# Takes the tokens, their key mask, and the state if they are to be decoded.
-Attend = Callable[[Tokens, torch.Tensor | None, DecodeState | None], torch.Tensor]
+class States(NamedTuple):
+    new: DecodeState
+    old: DecodeState  # a blend's softmax, and otherwise empty
+
+
+# Takes the tokens, their key mask, and the states if they are to be decoded.
+Attend = Callable[[Tokens, torch.Tensor | None, States | None], torch.Tensor]
 
 
 class MechanismCache(cache_utils.CacheLayerMixin):
     """A `DecodeState` that follows beams and crops.
 
     Transformers makes a cache for almost every call, and most are never used again. So tokens wait
-    as they came, and enter the state only once a call without gradients goes on from them.
+    as they came, and enter the state only once a call without gradients goes on from them. Where
+    the caller asked for the cache, as `generate` does, a prompt enters it at once. It also waits
+    until the next call, which may want gradients, or may come after a crop.
     """
 
     is_sliding = False
@@ -43,30 +57,38 @@ class MechanismCache(cache_utils.CacheLayerMixin):
         self.reset()
 
     def reset(self) -> None:
-        self._state = DecodeState()
+        self._states = States(DecodeState(), DecodeState())
         self._waiting: Tokens | None = None
         self._real: torch.Tensor | None = None  # (B, N), False for padding
         self._is_padded = False
         self.dead_end = ""  # what about the first call rules out a second
 
     def attend(
-        self, attend: Attend, tokens: Tokens, key_mask: torch.Tensor | None, may_decode: bool
+        self,
+        attend: Attend,
+        tokens: Tokens,
+        key_mask: torch.Tensor | None,
+        may_decode: bool,
+        expects_more: bool,
     ) -> torch.Tensor:
         """The output for new tokens. `key_mask` ends with theirs, and may reach further back."""
         earlier, (batch, _, new, _) = self.get_seq_length(), tokens.k.shape
         real = self._extended_mask(key_mask, batch, new, tokens.k.device)
         is_padded = self._is_padded or key_mask is not None
-        if self._state.length == 0 and not (earlier and may_decode):
-            if self._waiting is not None:
-                tokens = self._waiting.map(lambda *parts: torch.cat(parts, dim=-2), tokens)
-            out = attend(tokens, real if is_padded else None, None)[:, :, -new:]
+        if not earlier:
+            states = self._states if may_decode and expects_more else None
+            out = attend(tokens, real if is_padded else None, states)
             self._waiting = tokens
+        elif self._waiting is not None and not may_decode:
+            tokens = self._waiting.map(lambda *parts: torch.cat(parts, dim=-2), tokens)
+            out = attend(tokens, real if is_padded else None, None)[:, :, -new:]
+            self._waiting, self._states = tokens, States(DecodeState(), DecodeState())
         else:
-            if self._waiting is not None:
+            if self._waiting is not None and self._states.new.length == 0:
                 waiting = self._waiting.map(torch.Tensor.detach)
-                attend(waiting, real[:, :earlier] if is_padded else None, self._state)
-                self._waiting = None
-            out = attend(tokens, real[:, earlier:] if is_padded else None, self._state)
+                attend(waiting, real[:, :earlier] if is_padded else None, self._states)
+            self._waiting = None
+            out = attend(tokens, real[:, earlier:] if is_padded else None, self._states)
         self._real, self._is_padded = real, is_padded
         return out
 
@@ -101,9 +123,9 @@ class MechanismCache(cache_utils.CacheLayerMixin):
             return
         items = torch.arange(len(self._real), device=self._real.device)
         items = items[torch.as_tensor(indices, device=items.device)]
-        if self._waiting is None:
-            self._state.select(items)
-        else:
+        for state in self._states:
+            state.select(items)
+        if self._waiting is not None:
             self._waiting = self._waiting.map(lambda x: x[items])
         self._real = self._real[items]
 
@@ -124,9 +146,11 @@ class MechanismCache(cache_utils.CacheLayerMixin):
         if length <= 0:
             self.reset()
             return
-        if self._waiting is None:
-            self._state.truncate(length)
-        else:
+        if self._waiting is not None and not self.is_croppable:
+            self._states = States(DecodeState(), DecodeState())
+        for state in self._states:
+            state.truncate(min(length, state.length))
+        if self._waiting is not None:
             self._waiting = self._waiting.map(lambda x: x[..., :length, :])
         self._real = self._real[:, :length]
 

@@ -10,8 +10,10 @@ from typing import Any, TypeVar
 import torch
 import transformers
 
+from arrayattn._calls.options import flag
 from arrayattn.huggingface._adapters import watch
 from arrayattn.huggingface._attention import add_to_tables
+from arrayattn.huggingface._blend import BLENDS, add_gate
 from arrayattn.huggingface._converted import (
     OWN_DROPOUT,
     REPLACES_ROPE,
@@ -20,7 +22,7 @@ from arrayattn.huggingface._converted import (
     freeze_unused_queries,
     is_converted,
     lacks_window,
-    note_positions,
+    note_call,
 )
 from arrayattn.huggingface._models import FAMILIES, NAMES, Family
 from arrayattn.huggingface._versions import require_supported
@@ -45,6 +47,7 @@ def convert(
     attention: str | type,
     *,
     layers: Mapping[str, type] | None = None,
+    blend: bool = False,
     describe: bool = True,
 ) -> Model:
     """Give the self-attention layers of a model other mechanisms, in place, and return it.
@@ -57,10 +60,12 @@ def convert(
         attention: an entry for each layer, of which the last repeats: "rpc:iterations=6/keep",
             where `keep` leaves one alone. Or a layer class.
         layers: your own layer classes, by the names that `attention` uses.
+        blend: keep the old attention too, behind a learned gate for each head, so that the model
+            starts at its old outputs. See `anneal` and `unblend`.
         describe: print to stderr which mechanism and which positions each layer got.
     """
     require_supported()
-    notes, undropped = install(model, attention, layers)
+    notes, undropped = install(model, attention, layers, flag("blend", blend))
     if describe:
         print("\n  ".join([f"Converted {type(model).__name__}", *by_layer(notes)]), file=sys.stderr)
     for name in undropped:
@@ -76,6 +81,7 @@ def install(
     model: Any,
     attention: str | type,
     own: Mapping[str, type] | None,
+    blend: bool,
     without_rope: Sequence[int] | None = None,
 ) -> tuple[list[str], list[str]]:
     """Convert the model. Gives a note on each layer, and the mechanisms that lose its dropout.
@@ -104,12 +110,15 @@ def install(
         config._attn_implementation = NAMES["auto"]
     text = attention if isinstance(attention, str) else _saved_name(plan[0][1])
     entry = {"format": FORMAT, "attention": text, "without_rope": list(without_rope)}
-    config.update({"arrayattn": entry})
+    config.update({"arrayattn": entry | ({"blend": True} if blend else {})})
     config.update(dict.fromkeys(_STOCK_LOADING_STOPS_AT, _ADVICE))
 
     undropped = set()
     has_dropout = getattr(config, family.dropout) > 0
     for module, choice, mechanism in plan:
+        if blend:
+            add_gate(mechanism, config.num_attention_heads)
+            setattr(module, BLENDS, True)
         module.mechanism = mechanism.train(module.training)
         module.register_buffer(MARK, torch.tensor(True, device=_device(module)))
         module.register_forward_pre_hook(before_forward, with_kwargs=True)
@@ -117,12 +126,14 @@ def install(
         setattr(module, OWN_DROPOUT, "dropout" in choice.options or mechanism.dropout > 0)
         if has_dropout and not (mechanism.takes("dropout") or getattr(module, OWN_DROPOUT)):
             undropped.add(choice.name)
-    model.base_model.register_forward_pre_hook(note_positions, with_kwargs=True)
+    model.base_model.register_forward_pre_hook(note_call, with_kwargs=True)
     for part in model.modules():
         if isinstance(part, transformers.GPT2Model):
             part.register_forward_pre_hook(ask_for_weights, with_kwargs=True)
     freeze_unused_queries(model)
     notes = [_note(x, family, index in without_rope) for index, x in enumerate(choices)]
+    if blend:
+        notes = [f"{x}, blended with its old attention" if x != "kept" else x for x in notes]
     return notes, sorted(undropped)
 
 

@@ -2,15 +2,17 @@
 
 The model's own `forward` still projects and rotates. A hook ahead of it takes the cache away, and
 passes that and the module's input down to our attention function, which calls `module.mechanism`.
+A blended module also runs its old softmax there, on q and k as the model would have rotated them.
 """
 
 from typing import Any
 
 import torch
 
-from arrayattn import DecodeState
+from arrayattn import DecodeState, decode, softmax_attention
 from arrayattn.analysis import attention_weights
-from arrayattn.huggingface._cache import Tokens, place_in
+from arrayattn.huggingface._blend import blends, mixed, rotated
+from arrayattn.huggingface._cache import States, Tokens, place_in
 from arrayattn.huggingface._masks import Pattern
 from arrayattn.huggingface._models import FAMILIES, NAMES
 from arrayattn.huggingface._options import Options, cannot_read, with_dropout
@@ -23,6 +25,7 @@ REPLACES_ROPE = "_arrayattn_replaces_rope"
 WANTS_WEIGHTS = "arrayattn_output_attentions"
 _PASSED_DOWN = "arrayattn_inputs"
 _COUNTS_UP = "arrayattn_counts_up"
+_EXPECTS_MORE = "arrayattn_expects_more"
 
 
 def is_converted(module: torch.nn.Module) -> bool:
@@ -46,7 +49,7 @@ def freeze_unused_queries(model: Any) -> None:
     """Symmetric mechanisms read no query, and DDP waits for the gradient of every live weight."""
     for module in filter(is_converted, model.modules()):
         query = FAMILIES[module.config.model_type].query
-        if query and module.mechanism.symmetric:
+        if query and module.mechanism.symmetric and not blends(module):
             getattr(module, query).requires_grad_(False)
 
 
@@ -55,7 +58,8 @@ def has_own_cache(module: Any) -> bool:
     if not is_converted(module):
         return False
     layer = mechanism_of(module)
-    return type(layer) is not SoftmaxAttention or layer.symmetric or layer.window is not None
+    is_plain = type(layer) is SoftmaxAttention and not layer.symmetric and layer.window is None
+    return blends(module) or not is_plain
 
 
 def lacks_window(name: str, window: int) -> Exception:
@@ -70,10 +74,14 @@ def ask_for_weights(model: Any, args: Any, keywords: dict[str, Any]) -> Any:
     return args, keywords | {WANTS_WEIGHTS: keywords.get("output_attentions")}
 
 
-def note_positions(model: Any, args: Any, keywords: dict[str, Any]) -> Any:
-    """The model makes up the `position_ids` that it lacks, and a compiler could not tell."""
-    has_none = len(args) <= 1 and keywords.get("position_ids") is None
-    return args, keywords | {_COUNTS_UP: has_none}
+def note_call(model: Any, args: Any, keywords: dict[str, Any]) -> Any:
+    """The model makes up the `position_ids` and the cache that it lacks. Its layers cannot tell."""
+    by_name, mask = len(args) <= 1, keywords.get("attention_mask")
+    has_none = by_name and keywords.get("position_ids") is None
+    wants_cache = bool(keywords.get("use_cache")) or keywords.get("cache") is not None
+    # A dense mask may not show the window that later calls will have.
+    is_plain = by_name and (mask is None or getattr(mask, "ndim", None) == 2)
+    return args, keywords | {_COUNTS_UP: has_none, _EXPECTS_MORE: wants_cache and is_plain}
 
 
 def before_forward(module: Any, args: Any, keywords: dict[str, Any]) -> Any:
@@ -85,11 +93,12 @@ def before_forward(module: Any, args: Any, keywords: dict[str, Any]) -> Any:
         )
     x = args[0] if args else keywords["hidden_states"]
     cache = keywords.get("cache") if has_own_cache(module) else None
-    keywords = keywords | {_PASSED_DOWN: (x, cache)}
+    rope = keywords.get("position_embeddings") if getattr(module, REPLACES_ROPE) else None
+    keywords = keywords | {_PASSED_DOWN: (x, cache, rope)}
     if cache is not None:
         keywords["cache"] = None
-    if getattr(module, REPLACES_ROPE) and keywords.get("position_embeddings") is not None:
-        cos, sin = keywords["position_embeddings"]
+    if rope is not None:
+        cos, sin = rope
         keywords["position_embeddings"] = torch.ones_like(cos), torch.zeros_like(sin)
     return args, keywords
 
@@ -114,7 +123,7 @@ def attend(
     held = heads[1].shape[2]
     if _PASSED_DOWN not in keywords or (held != length and has_own_cache(module)):
         raise RuntimeError("call a converted module itself, not its forward, and pass `cache=`")
-    (x, cache), layer = keywords[_PASSED_DOWN], mechanism_of(module)
+    (x, cache, rope), layer = keywords[_PASSED_DOWN], mechanism_of(module)
     layer.impl = impl
     if layer.has_penalty:
         for other in module.mechanism.modules():  # other adapters' are from earlier passes
@@ -124,12 +133,17 @@ def attend(
     if positions is not None:
         positions = positions.expand(batch, length)[..., None]
     tokens = Tokens(*heads, x if layer.reads_input else None, positions)
+    if blends(module) and rope is not None:
+        tokens = tokens._replace(old_q=rotated(tokens.q, *rope), old_k=rotated(tokens.k, *rope))
 
     entry = None if cache is None else place_in(cache, module.layer_idx)
     earlier = 0 if entry is None else entry.get_seq_length()
     goes_on = earlier > 0
-    options = _for_mechanism(module, options, heads[0], earlier + held)
+    # One new token sees the same keys whether or not its mask is called causal.
+    options = {"causal": layer.causal and length == 1} | options
     key_mask = options.pop("key_mask", None)
+    old_options = with_dropout(options, options["dropout"], heads[0]) if blends(module) else {}
+    options = _for_mechanism(module, options, heads[0], earlier + held)
 
     def inputs(tokens: Tokens, key_mask: Any, state: DecodeState | None = None) -> Options:
         positions = None if tokens.positions is None else tokens.positions[..., 0]
@@ -144,10 +158,19 @@ def attend(
         group = query_heads // layer.heads
         return x if group == 1 else x.repeat_interleave(group, dim=1)
 
-    def run(tokens: Tokens, key_mask: Any, state: DecodeState | None) -> torch.Tensor:
+    def run(tokens: Tokens, key_mask: Any, states: States | None) -> torch.Tensor:
+        state = None if states is None else states.new
         q = tokens.q[:, :, -length:] if layer._has_position_table else tokens.q
         out = layer.attend(q, *tokens[1:4], state=state, **inputs(tokens, key_mask, state))
-        return for_each_query_head(out)
+        out = for_each_query_head(out)
+        if not blends(module):
+            return out
+        q, k, v = tokens.old_heads()
+        given: Options = old_options | {"key_mask": key_mask, "impl": impl}
+        if states is not None:
+            return mixed(layer, decode(softmax_attention, states.old, q, k, v, **given), out)
+        old = softmax_attention(q[:, :, -length:], k, v, **given)
+        return mixed(layer, old, out[:, :, -length:])
 
     weights = None
     if wants_weights:
@@ -155,6 +178,10 @@ def attend(
             raise NotImplementedError("a converted layer has no output_attentions from a cache")
         function, args, bound = layer.bind_heads(*tokens[:4], **inputs(tokens, key_mask))
         weights = for_each_query_head(attention_weights(function, *args, **bound))
+        if blends(module):
+            given = old_options | {"key_mask": key_mask}
+            old = attention_weights(softmax_attention, *tokens.old_heads(), **given)
+            weights = mixed(layer, old, weights)
     if entry is None:
         return run(tokens, key_mask, None), weights
 
@@ -163,18 +190,18 @@ def attend(
         raise NotImplementedError(f"a converted layer cannot go on from a cache with {obstacle}")
     entry.dead_end = obstacle
     # The mechanisms that have weights to drop are those whose state keeps each key.
-    has_window = "window" in options or getattr(layer, "window", None) is not None
+    has_window = "window" in options | old_options or getattr(layer, "window", None) is not None
     entry.is_croppable = layer.takes("dropout") and not has_window
     arrays = [*heads, *layer.parameters()]
     learns = layer.training or (torch.is_grad_enabled() and any(x.requires_grad for x in arrays))
     may_decode = not (learns or layer._has_position_table)
-    return entry.attend(run, tokens, key_mask, may_decode), weights
+    expects_more = keywords.get(_EXPECTS_MORE, False) and not (obstacle or cannot_read(tokens.k))
+    return entry.attend(run, tokens, key_mask, may_decode, expects_more), weights
 
 
 def _for_mechanism(module: Any, options: Options, q: torch.Tensor, keys: int) -> Options:
     layer = mechanism_of(module)
-    # One new token sees the same keys whether or not its mask is called causal.
-    options = {"causal": layer.causal and q.shape[2] == 1} | options
+    options = dict(options)
     if not layer.takes("scale"):
         del options["scale"]  # `convert` saw that it is the usual one
     if "window" in options and not layer.takes("window"):

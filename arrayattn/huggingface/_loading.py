@@ -43,7 +43,8 @@ def load(
 
     def build_converted(model: Any, *args: Any, **keywords: Any) -> None:
         stock.__init__(model, *args, **keywords)
-        install(model, attention, layers, _without_rope(folder, saved, model.config, known))
+        without_rope = _without_rope(folder, saved, model.config, known)
+        install(model, attention, layers, "blend" in saved["arrayattn"], without_rope)
 
     # Transformers finds a model's loss and its weights' old names from its class's name.
     converting: Any = type(
@@ -79,6 +80,8 @@ def _saved_attention(folder: object, saved: dict[str, Any], known: Mapping[str, 
             f"{folder} has format {version}, and this arrayattn reads up to {FORMAT}: upgrade it"
         )
     if version not in (1, FORMAT) or not isinstance(attention, str):
+        raise _damaged(folder)
+    if entry.get("blend", True) is not True:  # it is written only for a blend
         raise _damaged(folder)
     for name in (entry.partition(":")[0].strip() for entry in attention.split("/")):
         if name != "keep" and name not in known:

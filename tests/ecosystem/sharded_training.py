@@ -9,12 +9,15 @@ from torch import distributed
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.fsdp import fully_shard
 
+from arrayattn import huggingface
 from arrayattn.layers.torch import penalty
 from tests.ecosystem.tiny_models import LEFT_PADDED, TOKENS, converted
 
 
 def new_model():
-    return converted("llama", "sc-rfa/agf/rpc/scaled", num_hidden_layers=4).double().train()
+    model = converted("llama", "sc-rfa/agf/rpc/scaled", blend=True, num_hidden_layers=4)
+    huggingface.anneal(model, 0.5)
+    return model.double().train()
 
 
 def train(model, rows):

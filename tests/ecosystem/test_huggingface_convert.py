@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 
+from arrayattn.layers._base import Layer
 from arrayattn.layers.torch import LAYERS
 
 transformers = pytest.importorskip("transformers", minversion="5.27")
@@ -163,6 +164,45 @@ def test_a_cache_goes_on_in_chunks_and_can_be_copied(attention, grad_mode):
                 model(inputs[0] // 2, *inputs[1:], cache=copy.deepcopy(cache))
             found = model(*inputs, cache=cache).logits
     assert_same(found, model(TOKENS, real, positions).logits[:, 7:])
+
+
+@pytest.fixture
+def attended(monkeypatch):
+    """The number of tokens that each call of a mechanism got, and whether it had a state."""
+    calls, attend = [], Layer.attend
+
+    def counted(self, q, k, *rest, state=None, **options):
+        calls.append((k.shape[2], state is not None))
+        return attend(self, q, k, *rest, state=state, **options)
+
+    monkeypatch.setattr(Layer, "attend", counted)
+    return calls
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.parametrize("beams", [1, 2])
+def test_generation_attends_to_the_prompt_once(kind, beams, attended):
+    generate(converted(kind, "sc-rfa/agf"), num_beams=beams)
+    assert attended == [(9, True)] * 2 + [(1, True)] * 6
+
+
+def test_a_cache_that_nobody_asked_for_fills_no_state(attended):
+    with torch.no_grad():
+        converted("llama", "sc-rfa/agf")(TOKENS)
+    assert attended == [(9, False)] * 2
+
+
+@pytest.mark.parametrize("attention", ["sc-rfa/rpc", "agf/linear"])
+@pytest.mark.parametrize("grad_mode", [torch.no_grad, torch.enable_grad])
+def test_a_prompt_can_be_cropped_or_go_on_with_gradients(attention, grad_mode):
+    model = converted("llama", attention)
+    for removed in (0, 2):
+        with torch.no_grad():
+            cache = model(TOKENS[:, : 5 + removed], use_cache=True).cache
+        cache.crop(-removed)
+        with grad_mode():
+            found = [model(part, cache=cache).logits for part in TOKENS[:, 5:].split(2, dim=1)]
+        assert_same(torch.cat(found, dim=1), model(TOKENS).logits[:, 5:])
 
 
 @pytest.mark.parametrize("attention", ["sc-rfa/rpc", "scaled/gated"])

@@ -119,12 +119,12 @@ OWN = {"gated": Gated, "fading": Fading, "tabled": Tabled, "forgetting": Forgett
 OWN |= {"indexed": Indexed, "heated": Heated}
 
 
-def converted(kind, attention, **changes):
+def converted(kind, attention, blend=False, **changes):
     """A tiny model with mechanisms that have moved from their starting values."""
     plain = {"scale_attn_by_inverse_layer_idx": False} if kind == "gpt2" else {}
     with warnings.catch_warnings(action="ignore"):
         model = huggingface.convert(
-            tiny(kind, **plain | changes), attention, layers=OWN, describe=False
+            tiny(kind, **plain | changes), attention, layers=OWN, blend=blend, describe=False
         )
     for name, weight in model.named_parameters():
         if ".mechanism." in name:
