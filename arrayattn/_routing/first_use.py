@@ -7,6 +7,7 @@ has seen. The reference runs in NumPy's float64, so no setting of the device can
 import threading
 import warnings
 from collections.abc import Callable, Hashable
+from functools import cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -21,8 +22,15 @@ from arrayattn_backends.protocols import Backend, Kernel
 
 Wanted = frozenset[str] | None  # the gradients of a pairwise backward, or None for the forward
 
-# By the data's epsilon, the relative L2 error of each array: several times what rounding gives.
-_TOLERANCE = {2.0**-23: 5e-5, 2.0**-10: 4e-3, 2.0**-7: 3e-2}
+# By the data's epsilon: the relative L2 error of each array, which is several times what rounding
+# gives; the share of its terms' size below which a gradient is judged on that; and the size of an
+# entry below which the dtype loses digits.
+_LIMITS = {
+    2.0**-23: (5e-5, 1 / 8, 2.0**-100),
+    2.0**-10: (4e-3, 1.0, 2.0**-12),
+    2.0**-7: (3e-2, 1.0, 2.0**-100),
+}
+_NUDGE = 2.0**-20
 # A rule may magnify rounding. It is then allowed this many times what rounding does to the portable
 # path, but never more than the last number, beyond which the check would say nothing.
 _MAGNIFIED, _MOST_ALLOWED = 6, 0.2
@@ -72,19 +80,8 @@ def failure(kernel: CompiledOnUse, backend: Backend, model: Problem, wanted: Wan
         except kernel.error as error:
             return str(error)
         with np.errstate(all="ignore"):
-            expected = _solve(_reference(on_host.problem), NUMPY, on_host, wanted)
-            blurred = None
-            for name, distance in _distances(found, expected).items():
-                allowed = _TOLERANCE[epsilon]
-                if not distance <= allowed:
-                    blurred = blurred or [_blurred(on_host, wanted, epsilon, x) for x in range(3)]
-                    rounding = max(_distances(x, expected)[name] for x in blurred)
-                    allowed = max(allowed, min(_MAGNIFIED * rounding, _MOST_ALLOWED))
-                if not distance <= allowed:  # so that NaN fails
-                    return (
-                        f"{name} differs from the portable path's by {distance:.2g}, "
-                        f"and {allowed:.2g} is allowed"
-                    )
+            if reason := _disagreement(found, on_host, wanted, epsilon):
+                return reason
     return None
 
 
@@ -93,18 +90,59 @@ def _reference(problem: Problem) -> Kernel:
     return CausalFactors(Portable(NUMPY)) if is_rule else Portable(NUMPY)
 
 
-def _distances(found: dict[str, Array], expected: dict[str, Array]) -> dict[str, float]:
-    """Relative errors. A rule may give NaN for our numbers, and its output must then do so too."""
-    finite = {name: np.isfinite(x) for name, x in expected.items()}
-    distances = {}
+def _disagreement(
+    found: dict[str, Array], sample: Sample, wanted: Wanted, epsilon: float
+) -> str | None:
+    """How the results differ from the reference's, each judged on its own scale, or None.
+
+    A rule may give NaN for our numbers, and its output must then do so too.
+    """
+    expected = _solve(_reference(sample.problem), NUMPY, sample, wanted)
+    nudged = cache(lambda: _nudged(sample, wanted))
+    blurred = cache(lambda: [_blurred(sample, wanted, epsilon, seed) for seed in range(3)])
+    tolerance, share_of_terms, smallest = _LIMITS[epsilon]
+
+    def distance(name: str, x: Array) -> float:
+        return float(np.linalg.norm((x - expected[name])[np.isfinite(expected[name])]))
+
     for name, right in expected.items():
-        error = np.linalg.norm((found[name] - right)[finite[name]])
-        # A gradient may be zero on paper, as is that of anything added to a whole row of logits.
-        size = np.linalg.norm(right[finite[name]]) + ("gradient" in name)
-        distances[name] = float(error and error / size)
-    if np.isfinite(found["the output"][~finite["the output"]]).any():
-        distances["the output"] = np.inf
-    return distances
+        error, size, is_gradient = (
+            distance(name, found[name]),
+            distance(name, 0),
+            "gradient" in name,
+        )
+        if name == "the output" and np.isfinite(found[name][~np.isfinite(right)]).any():
+            error = np.inf
+        if is_gradient and not error <= tolerance * size:
+            # It may be zero on paper, as is that of anything added to a whole row of logits.
+            terms = distance(name, nudged()[name]) / _NUDGE
+            size = max(size, share_of_terms * terms, smallest * right.size**0.5)
+        allowed = tolerance * size
+        if not error <= allowed:
+            rounding = max(distance(name, x[name]) for x in blurred())
+            # Terms may also cancel within the formula, where only its rounding shows them.
+            most = _MOST_ALLOWED * (max(size, 1) if is_gradient else size)
+            allowed = max(allowed, min(_MAGNIFIED * rounding, most))
+        if not error <= allowed:  # so that NaN fails
+            return (
+                f"{name} differs from the portable path's by {np.divide(error, size):.2g}, "
+                f"and {np.divide(allowed, size):.2g} is allowed"
+            )
+    return None
+
+
+def _nudged(sample: Sample, wanted: Wanted) -> dict[str, Array]:
+    """The results once each number that a backward starts from has moved by a small share.
+
+    A gradient moves by that share of the size of the terms that it sums, however they cancel.
+    """
+    (problem, cotangents), rng = sample, np.random.default_rng(0)
+
+    def nudge(x: Array) -> Array:
+        return None if x is None else x * (1 + _NUDGE * rng.standard_normal(x.shape))
+
+    cotangents = cotangents._replace(out=nudge(cotangents.out), lse=nudge(cotangents.lse))
+    return _solve(_reference(problem), NUMPY, Sample(problem, cotangents), wanted, nudge)
 
 
 def _blurred(sample: Sample, wanted: Wanted, epsilon: float, seed: int) -> dict[str, Array]:

@@ -80,6 +80,40 @@ def test_nan_zero_gradients_and_magnified_rounding_are_not_taken_for_faults(chec
     assert np.isfinite(found["out"]).all()
 
 
+@aa.score_rule(slope="head", shift="query")
+def faint(xp, pair, slope, shift):
+    return pair.score + 1e-9 * (slope * pair.lag + shift)
+
+
+@pytest.mark.parametrize("name", ["slope", "shift"], ids=["small", "zero"])
+def test_each_gradient_is_judged_on_its_own_scale(checked_gpu, monkeypatch, name):
+    q, right = np.ones((1, 4, 8), np.float32), CudaKernel.pairwise_backward
+
+    def pull_back():
+        aa.vjp(faint, q, q, q, 1.0, q[..., 0], impl="fused")[1](q)
+
+    def wrong(*args):
+        found = right(*args)
+        return found | {name: found[name] * np.float32(1.01) + np.float32(1e-12)}
+
+    pull_back()
+    monkeypatch.setattr("arrayattn._routing.first_use._failures", {})
+    monkeypatch.setattr(CudaKernel, "pairwise_backward", wrong)
+    with pytest.warns(RuntimeWarning), pytest.raises(aa.NoKernelError, match=f"of {name} differs"):
+        pull_back()
+
+
+@aa.score_rule(unit="head")
+def cancelling(xp, pair, unit):
+    return (pair.score * unit) / unit
+
+
+def test_terms_that_cancel_within_a_formula_are_not_taken_for_a_fault(checked_gpu):
+    q = np.ones((1, 4, 8), np.float32)
+    d_unit = aa.vjp(cancelling, q, q, q, 3.0, impl="fused")[1](q)[3]
+    assert abs(d_unit) < 1e-5
+
+
 def test_a_wrong_function_in_a_users_rule_is_caught(checked_gpu):
     right = "settled(logf(x))"
     checked_gpu.cupy.edit_source = lambda source: source.replace(right, "settled(log2f(x))")
