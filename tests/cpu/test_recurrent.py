@@ -1,5 +1,6 @@
 """The recurrent kernel on every instruction set and thread count, and with damaged programs."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -35,15 +36,24 @@ def test_sixteen_bits_are_read_in_place(fused, instruction_set):
     call.check(fused(instruction_set), "float16")
 
 
+@aa.state_rule(g="like_k")
+def normalised_gla(xp, state, q, k, v, g):
+    """Its output needs all of the state's columns."""
+    state = xp.exp(g)[:, None] * state + xp.outer(k, v)
+    return state, (q @ state) / xp.sqrt(1 + xp.sum(xp.square(q @ state)))
+
+
 @cache
 def one_long_head(name, packed):
-    call = case(name, 900, 40, 70, batch=1, heads=1).with_initial_state()
+    call = case(name.split()[-1], 900, 40, 70, batch=1, heads=1).with_initial_state()
+    if name == "normalised gla":
+        call = replace(call, rule=normalised_gla)
     if packed:
         call = call.but(segments=labels((1, 500, 30, 369)), key_mask=np.arange(900) % 7 > 0)
     return call, call.run(Backend(LIBRARIES["numpy"], "portable"), "float64")
 
 
-@pytest.mark.parametrize("name", ["mamba2", "kda"])
+@pytest.mark.parametrize("name", ["mamba2", "kda", "normalised gla"])
 @pytest.mark.parametrize("packed", [False, True], ids=["whole", "packed"])
 @pytest.mark.parametrize("threads", [2, 5, 64])
 def test_threads_share_one_head(fused, name, packed, threads):

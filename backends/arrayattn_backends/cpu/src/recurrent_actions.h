@@ -64,6 +64,16 @@ public:
         for (int n = 0; n < program_.action_count[side]; ++n) act(work, program_.actions[side][n]);
     }
 
+    // This thread's columns of a value like v, to rows that outlast the chunk.
+    static void keep(const Workspace<T>& work, Slot<T> from, Matrix<T> to) {
+        const Index first = work.head->first_panel(), panels = work.head->end_panel() - first;
+        copy<false>(to.from(0, first * kLanes<T>), {from.at(first, 0), from.stride},
+                    work.chunk.count, panels * kLanes<T>);
+    }
+    void restore(const Workspace<T>& work, Matrix<T> from, Slot<T> to) const {
+        copy<true>(from, to, work.chunk.count, call_.value_width);
+    }
+
 private:
     using V = Vec<T>;
     static constexpr Index kSlot = Workspace<T>::kSlot;
@@ -92,7 +102,7 @@ private:
         const Head<T>& head = *work.head;
         const auto slot = [&](int number) { return work.slot(x.axis, number); };
         const auto kept = [&](int n) {
-            return head.kept.from(n * call_.tokens + work.chunk.begin);
+            return head.records.kept.from(n * call_.tokens + work.chunk.begin);
         };
         switch (x.kind) {
             case kCompute:
@@ -123,13 +133,14 @@ private:
                 return load_rows(work, {call_.cotangent, head.item, head.number, width},
                                  slot(x.to));
             case kRestore:
-                return copy<true>(kept(x.from), slot(x.to), count, width);
+                return restore(work, kept(x.from), slot(x.to));
             case kKeep:
-                return copy<false>(kept(x.to), slot(x.from), count, width);
+                return keep(work, slot(x.from), kept(x.to));
             case kStoreOutput:
-                return store_rows(work, slot(x.from), call_.out, width);
+                return store_rows(work, slot(x.from), call_.out, head.first_panel(),
+                                  smaller(width, head.end_panel() * kLanes<T>));
             case kStoreGradient:
-                return store_rows(work, slot(x.from), call_.inputs[x.to].gradient, width);
+                return store_rows(work, slot(x.from), call_.inputs[x.to].gradient, 0, width);
             case kAddToHead:
                 work.head_sums[x.to] += total_of(slot(x.from), count, width);
                 return;
@@ -165,20 +176,25 @@ private:
             from.copy_row(work.tokens[t], to.at(0, t), to.stride);
     }
 
-    // Masked tokens get zeros.
+    // The features from a panel up to `end`. Masked tokens get zeros.
     static ARRAYATTN_LOOP void store_rows(const Workspace<T>& work, Slot<T> from, const Array& x,
-                                          Index width) {
-        T* const rows = &element<T>(x, work.head->item, work.head->number);
-        const auto [begin, end, count, record, closes, earlier, later] = work.chunk;
-        if (count < end - begin)
-            std::memset(rows + begin * width, 0, (end - begin) * width * sizeof(T));
-        const Index whole = width / kLanes<T>, rest = width % kLanes<T>;
-        if (!rest && count == end - begin)
-            return copy<false>({rows + begin * width, width}, from, count, width);
-        for (Index t = 0; t < count; ++t) {
-            T* const row = rows + work.tokens[t] * width;
+                                          Index panel, Index end) {
+        const Chunk& chunk = work.chunk;
+        const Index width = end - panel * kLanes<T>, whole = width / kLanes<T>;
+        const Matrix<T> rows{&element<T>(x, work.head->item, work.head->number) + panel * kLanes<T>,
+                             x.stride[2]};
+        from.data = from.at(panel, 0);
+        if (chunk.count < chunk.end - chunk.begin) {
+            for (Index t = chunk.begin; t < chunk.end; ++t)
+                std::memset(rows[t], 0, width * sizeof(T));
+        } else if (width % kLanes<T> == 0) {
+            return copy<false>(rows.from(chunk.begin), from, chunk.count, width);
+        }
+        for (Index t = 0; t < chunk.count; ++t) {
+            T* const row = rows[work.tokens[t]];
             for (Index p = 0; p < whole; ++p) store(row + p * kLanes<T>, load(from.at(p, t)));
-            if (rest) store_first(row + whole * kLanes<T>, rest, load(from.at(whole, t)));
+            if (width % kLanes<T>)
+                store_first(row + whole * kLanes<T>, width % kLanes<T>, load(from.at(whole, t)));
         }
     }
 
@@ -278,14 +294,13 @@ private:
         }
     }
 
-    // The chunks of a head take their turns, whichever threads have them.
     void scan(Workspace<T>& work, const Action& x) const {
         const Head<T>& head = *work.head;
         const Chunk& chunk = work.chunk;
         const int which = x.kind - kEarlierPeak;
         const bool backward = call_.recording && &program_ == call_.program;
         const bool replays = backward && x.kind != kLaterTotal;
-        if (work.previous && !replays) wait_until_finished(work.previous->has_carried[which]);
+        if (work.may_carry && x.kind == kLaterTotal) wait_until_finished(*work.may_carry);
 
         T* const running = which == 0 ? head.peak : which == 1 ? head.total : head.d_total;
         const Array& initial = which == 0 ? call_.initial.peak : call_.initial.total;
@@ -297,7 +312,7 @@ private:
                                     : head.recorded_carries(chunk) + which * head.state.rows + c;
             if (!is_fresh) {
                 carry = load(replays ? recorded : running + c);
-                if (recorded && !replays) store(recorded, carry);
+                if (recorded && !replays && head.first_strip == 0) store(recorded, carry);
             } else if (x.kind != kLaterTotal && chunk.begin == 0 && initial.data) {
                 const T* const from =
                     &element<T>(initial, head.item, head.number / call_.initial_group, c);
@@ -311,7 +326,7 @@ private:
                                               : totals<true>(work, g, from, carry, to);
             if (!replays) store(running + c, carry);
         }
-        mark_finished(work.has_carried[which]);
+        if (work.has_carried && x.kind == kLaterTotal) mark_finished(*work.has_carried);
     }
 
     static ARRAYATTN_LOOP V earlier_peak(const T* from, Index count, V peak, T* to) {

@@ -83,6 +83,7 @@ struct Chunk {
     Index begin, end, count;
     Index record;  // which of the head's holds the state before it, or kNone if it opens a document
     bool closes;
+    Index next_record;     // that of the state after it, or kNone if nothing depends on that
     Index earlier, later;  // the chunks of its document before it and after it
 };
 
@@ -124,13 +125,15 @@ private:
             const Index first = count;
             do {
                 allow_interruption_at(count);
-                Chunk chunk{token,         0, 0, count == first ? kNone : records++, false,
-                            count - first, 0};
+                Chunk chunk{};
+                chunk.begin = token, chunk.earlier = count - first;
+                chunk.record = count == first ? kNone : records++;
                 if (!call_.key_mask.data) token += chunk.count = smaller(stop - token, kTokens);
                 for (; token < stop && (chunk.count < kTokens || !is_live(item, token)); ++token) {
                     chunk.count += is_live(item, token);
                 }
                 chunk.end = token, chunk.closes = token == stop;
+                chunk.next_record = chunk.closes && token < call_.tokens ? kNone : records;
                 if (to) to[count] = chunk;
                 ++count;
             } while (token < stop);
@@ -146,37 +149,59 @@ private:
     Index items_;
 };
 
-// What one head keeps from chunk to chunk.
+// What one pass over a head leaves for a later one.
+template <class T>
+struct Records {
+    // For a backward: the transposed state, the peak and the total before each chunk that continues
+    // a document, and the rows that the first pass keeps.
+    T* states;
+    Matrix<T> kept;
+    // Where threads share the head: what the step gives each tap, and the state's gradients.
+    Matrix<T> handed;
+    T* gradients;
+
+    static Index state_size(const RecurrentCall& call) {
+        return padded<T>(call.width) * (padded<T>(call.value_width) + 2);
+    }
+    Records() = default;
+    Records(const RecurrentCall& call, const Chunks& chunks, Index handed_taps, Scratch& scratch)
+        : states(take<T>(scratch, call.recording ? chunks.most_records * state_size(call) : 0)),
+          kept(take_matrix<T>(scratch, call.program->kept * call.tokens, call.value_width)),
+          handed(take_matrix<T>(scratch, handed_taps * call.tokens, call.value_width)),
+          gradients(call.recording && handed_taps
+                        ? take<T>(scratch, (chunks.most_records + 1) * state_size(call))
+                        : nullptr) {}
+};
+
+// A thread's part of one head, from chunk to chunk.
 template <class T>
 struct Head {
     Index item, number;
-    Strips<T> state;  // going backward, its gradient
-    T *peak, *total;  // as carried so far
-    T* d_total;
-    // For a backward: the transposed state, the peak and the total before each chunk that continues
-    // a document, and the rows that the first pass keeps.
-    T* records;
-    Matrix<T> kept;
+    Strips<T> state;               // going backward, its gradient
+    Index first_strip, end_strip;  // those that are this thread's
+    T *peak, *total, *d_total;     // as carried so far
+    Records<T> records;
 
-    Head(const RecurrentCall& call, const Chunks& chunks, Index wide, Scratch& scratch) {
+    Head(const RecurrentCall& call, Index wide, Scratch& scratch) {
         const Index width = padded<T>(call.width);
         state = {nullptr, width, panels_of<T>(call.value_width), wide};
+        first_strip = 0, end_strip = state.count();
         peak = take<T>(scratch, 3 * width + state.size());
         total = peak + width, d_total = total + width, state.data = d_total + width;
-        const bool records_any = call.recording;
-        records = take<T>(scratch, records_any * chunks.most_records * record_size());
-        kept = take_matrix<T>(scratch, call.program->kept * call.tokens, call.value_width);
     }
+
+    Index first_panel() const { return first_strip * state.wide; }
+    Index end_panel() const { return smaller(end_strip * state.wide, state.panels); }
 
     Index record_size() const { return state.size() + 2 * state.rows; }
     Strips<T> transposed(T* memory) const {
         return {memory, state.panels * kLanes<T>, state.rows / kLanes<T>, 2};
     }
     Strips<T> recorded_state(const Chunk& chunk) const {
-        return transposed(records + chunk.record * record_size());
+        return transposed(records.states + chunk.record * record_size());
     }
     T* recorded_carries(const Chunk& chunk) const {
-        return records + chunk.record * record_size() + state.size();
+        return records.states + chunk.record * record_size() + state.size();
     }
 };
 
@@ -189,15 +214,16 @@ struct Workspace {
     Chunk chunk;
     Index tokens[kTokens];
     Slot<T> banks[kAxes];
-    bool starts_empty;          // and so its first token's decay changes nothing
-    bool is_scaled;             // whether the taps' vectors have taken in the decay
-    bool applies[kTokens];      // the tokens at which the state itself decays
-    T overlaps[kTokens + 1];    // of each token's feedback with the key before it
-    bool remembers;             // whether some of the state outlasts many such chunks
-    T *first_state, *d_last;    // transposed, for a backward
-    double* head_sums;          // by head value
-    const Workspace* previous;  // in the pass's order, if another thread may still work on it
-    int has_carried[3];         // for each scan
+    bool starts_empty;        // and so its first token's decay changes nothing
+    bool is_scaled;           // whether the taps' vectors have taken in the decay
+    bool applies[kTokens];    // the tokens at which the state itself decays
+    T overlaps[kTokens + 1];  // of each token's feedback with the key before it
+    bool remembers;           // whether some of the state outlasts many such chunks
+    T *first_state, *d_last;  // transposed, for a backward
+    double* head_sums;        // by head value
+    // Where threads share a backward's chunks, the total's gradient passes from one to the next.
+    const int* may_carry = nullptr;
+    int* has_carried = nullptr;
 
     Workspace(const RecurrentCall& call, const StepProgram& program, Scratch& scratch) {
         const Index panels[] = {1, panels_of<T>(call.width), panels_of<T>(call.value_width)};
@@ -219,13 +245,18 @@ struct Workspace {
         for (int n = 0; n < program.head_value_count; ++n) head_sums[n] = 0;
     }
 
-    void start(const Head<T>& own, const Chunks& chunks, Index number, const Workspace* before) {
-        head = &own, chunk = chunks(own.item, number), previous = before;
+    void start(const Head<T>& own, const Chunks& chunks, Index number) {
+        head = &own, chunk = chunks(own.item, number);
         starts_empty = chunk.record == kNone && (chunk.begin > 0 || !chunks.has_initial_state());
-        for (int& flag : has_carried) flag = 0;
         for (Index token = chunk.begin, n = 0; n < chunk.count; ++token) {
             if (chunks.is_live(own.item, token)) tokens[n++] = token;
         }
+    }
+
+    // The state's gradient after the chunk.
+    Strips<T> last_gradient() const {
+        T* const shared = chunk.next_record == kNone ? nullptr : head->records.gradients;
+        return head->transposed(shared ? shared + chunk.next_record * head->record_size() : d_last);
     }
 
     ARRAYATTN_INLINE Slot<T> slot(Axis axis, int number) const {

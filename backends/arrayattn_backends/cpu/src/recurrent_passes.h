@@ -1,8 +1,10 @@
 // The recurrent engine's passes over a row of tokens, and how threads share them.
 //
 // A chunk has three phases: its formulas, the step, and more formulas. With enough heads, a thread
-// takes a head through them chunk by chunk. Otherwise all threads take each phase of many chunks
-// together: they share the formulas by chunk, and the step by the state's columns.
+// takes a head through them chunk by chunk. Otherwise each takes some of the state's columns
+// through the whole row. It computes the first phase for itself, which costs less than fetching the
+// results from another core. If the last phase needs all columns, the threads then share that by
+// chunk.
 #pragma once
 
 #include <new>
@@ -19,6 +21,24 @@ struct Pass {
     const StepProgram& program;
 
     bool backward() const { return call.recording && &program == call.program; }
+    bool closes_by_column() const {
+        bool found = !backward();
+        for (int n = 0; n < program.action_count[1]; ++n) {
+            const Action& x = program.actions[1][n];
+            found &= x.axis != kLikeV || (x.kind != kSum && x.kind != kLargest);
+        }
+        return found;
+    }
+    // Calls visit(slot) for each value like v that the step gives the last phase.
+    template <class Visit>
+    void each_result(Visit visit) const {
+        for (int moment = 0; moment < kMoments; ++moment) {
+            for (int n = 0; (moment == kWrite) == backward() && n < program.tap_count[moment];
+                 ++n) {
+                visit(backward() ? program.taps[moment][n].d_y : program.taps[moment][n].y);
+            }
+        }
+    }
     // The chunk that comes at this turn.
     Index chunk(Index item, Index turn) const {
         return backward() ? chunks.count(item) - 1 - turn : turn;
@@ -29,35 +49,72 @@ template <class T>
 class Phases {
 public:
     Phases(const Pass<T>& pass, Scratch& scratch)
-        : pass_(pass),
+        : work(pass.call, pass.program, scratch),
+          pass_(pass),
           actions_(pass.call, pass.program, scratch),
           step_(pass.call, pass.program, upcoming_, scratch) {}
 
-    void open(Workspace<T>& work) {
+    Workspace<T> work;
+
+    // All of a head's chunks, on this thread's columns. Unless it `closes` them, it hands them on.
+    void walk(const Head<T>& head, bool closes) {
+        const RecurrentCall& call = pass_.call;
+        for (Index turn = 0, turns = pass_.chunks.count(head.item); turn < turns; ++turn) {
+            work.start(head, pass_.chunks, pass_.chunk(head.item, turn));
+            // A document of one chunk may leave a backward's first pass nothing to record.
+            const bool is_alone = work.chunk.record == kNone && work.chunk.closes;
+            if (is_alone && &pass_.program == call.recording && !pass_.program.kept) continue;
+            const Index next = head.number + 1;  // which this thread may get
+            turn + 1 < turns ? expect(head.item, head.number, turn + 1, closes)
+                             : expect(head.item + next / call.heads, next % call.heads, 0, closes);
+            open();
+            for (Index strip = head.first_strip; strip < head.end_strip; ++strip) {
+                pass_.backward() ? step_.retreat(work, strip) : step_.advance(work, strip);
+            }
+            if (closes) close();
+            if (!closes)
+                exchange([&](Slot<T> slot, Matrix<T> rows) { actions_.keep(work, slot, rows); });
+        }
+    }
+
+    // A chunk that others have handed on.
+    void finish(const Head<T>& head, Index turn, Index expected_turn) {
+        work.start(head, pass_.chunks, pass_.chunk(head.item, turn));
+        expect(head.item, head.number, expected_turn, true);
+        open();
+        exchange([&](Slot<T> slot, Matrix<T> rows) { actions_.restore(work, rows, slot); });
+        close();
+    }
+
+private:
+    void open() {
         actions_.run(work, 0);
         step_.prepare(work);
     }
-    void step(const Workspace<T>& work, Index strip) {
-        pass_.backward() ? step_.retreat(work, strip) : step_.advance(work, strip);
-    }
-    void close(Workspace<T>& work) {
+    void close() {
         if (pass_.backward()) step_.pull(work);
         actions_.run(work, 1);
     }
 
-    // Names the rows that the pass reads after this chunk.
-    void look_past(const Workspace<T>& work) {
+    template <class Move>
+    void exchange(Move move) {
+        Matrix<T> rows = work.head->records.handed.from(work.chunk.begin);
+        pass_.each_result([&](int slot) {
+            move(work.slot(kLikeV, slot), rows);
+            rows = rows.from(pass_.call.tokens);
+        });
+    }
+
+    // Names the caller's rows that this thread will want after the next step.
+    void expect(Index item, Index head, Index turn, bool stores) {
         const RecurrentCall& call = pass_.call;
-        Index first = pass_.backward() ? work.chunk.begin - kTokens : work.chunk.end;
-        Index item = work.head->item, head = work.head->number;
         upcoming_.clear();
-        if (call.tokens <= kTokens) {  // then it is the next head's, if this thread gets that
-            if (++head == call.heads) head = 0, ++item;
-            first = 0;
-        }
-        const Index count = smaller(call.tokens - first, kTokens);
-        if (first < 0 || count <= 0 || item == call.batch) return;
-        for (int side = 1; side >= 0; --side) {
+        if (item == call.batch || turn >= pass_.chunks.count(item)) return;
+        const Chunk& chunk = pass_.chunks(item, pass_.chunk(item, turn));
+        const Index first = chunk.begin, count = smaller(chunk.end - first, kTokens);
+        for (int side = stores &&
+                        work.head->end_strip - work.head->first_strip == work.head->state.count();
+             side >= 0; --side) {
             for (int n = pass_.program.action_count[side] - 1; n >= 0; --n) {
                 const Action& x = pass_.program.actions[side][n];
                 const Index width = x.axis == kLikeK ? call.width : call.value_width;
@@ -75,151 +132,165 @@ public:
         }
     }
 
-private:
     const Pass<T> pass_;
     Upcoming upcoming_;
     Actions<T> actions_;
     Step<T> step_;
 };
 
-// What is left of a head once its last pass is over. Its workspaces are added up in order.
 template <class T>
-void finish_head(const RecurrentCall& call, const Head<T>& head, Workspace<T>* works, Index count) {
-    const StepProgram& program = *call.program;
-    for (int n = 0; n < program.head_value_count; ++n) {
-        const auto [place, entry] = program.head_values[n];
-        double sum = 0;
-        for (Index i = 0; i < count; ++i) sum += works[i].head_sums[n], works[i].head_sums[n] = 0;
-        const Array& gradient = call.inputs[place].gradient;
-        if (gradient.data) element<T>(gradient, head.item, head.number, entry) = T(sum);
-    }
+void write_carries(const RecurrentCall& call, const Head<T>& head) {
     const Index group = call.heads / call.state_heads;
-    for (Index d = 0; head.number % group == 0 && d < call.width; ++d) {
+    for (Index d = 0; head.number % group == 0 && head.first_strip == 0 && d < call.width; ++d) {
         const auto [state, peak, total] = call.last;
         if (peak.data) element<T>(peak, head.item, head.number / group, d) = head.peak[d];
         if (total.data) element<T>(total, head.item, head.number / group, d) = head.total[d];
     }
 }
 
+// The gradients of a head's own values. The sums start again from zero.
+template <class T>
+void write_sums(const RecurrentCall& call, const Head<T>& head, double* sums) {
+    for (int n = 0; n < call.program->head_value_count; ++n) {
+        const auto [place, entry] = call.program->head_values[n];
+        const Array& gradient = call.inputs[place].gradient;
+        if (gradient.data) element<T>(gradient, head.item, head.number, entry) = T(sums[n]);
+        sums[n] = 0;
+    }
+}
+
 template <class T>
 class WholeHeads {
 public:
-    WholeHeads(const Pass<T>& last, Scratch& scratch)
-        : passes_{{last.call, last.chunks,
-                   *(last.call.recording ? last.call.recording : &last.program)},
-                  last},
-          head_(last.call, last.chunks, 2, scratch),
-          first_(passes_[0], scratch),
-          first_work_(last.call, passes_[0].program, scratch) {
-        if (!last.call.recording) return;
-        second_ = new (take<Phases<T>>(scratch, 1)) Phases<T>(last, scratch);
-        second_work_ =
-            new (take<Workspace<T>>(scratch, 1)) Workspace<T>(last.call, last.program, scratch);
+    WholeHeads(const Pass<T>& pass, Scratch& scratch)
+        : call_(pass.call), head_(call_, 2, scratch), last_(pass, scratch) {
+        head_.records = Records<T>(call_, pass.chunks, 0, scratch);
+        if (!call_.recording) return;
+        const Pass<T> first{call_, pass.chunks, *call_.recording};
+        first_ = new (take<Phases<T>>(scratch, 1)) Phases<T>(first, scratch);
     }
 
     void run(Index number) {
-        const RecurrentCall& call = passes_[0].call;
-        head_.item = number / call.heads, head_.number = number % call.heads;
-        run(passes_[0], first_, first_work_);
-        if (second_) run(passes_[1], *second_, *second_work_);
-        finish_head(call, head_, second_ ? second_work_ : &first_work_, 1);
+        head_.item = number / call_.heads, head_.number = number % call_.heads;
+        if (first_) first_->walk(head_, true);
+        last_.walk(head_, true);
+        write_carries(call_, head_);
+        write_sums(call_, head_, last_.work.head_sums);
     }
 
 private:
-    void run(const Pass<T>& pass, Phases<T>& phases, Workspace<T>& work) {
-        for (Index turn = 0; turn < pass.chunks.count(head_.item); ++turn) {
-            work.start(head_, pass.chunks, pass.chunk(head_.item, turn), nullptr);
-            // A document of one chunk may leave a backward's first pass nothing to record.
-            const bool is_alone = work.chunk.record == kNone && work.chunk.closes;
-            if (is_alone && &pass.program == pass.call.recording && !pass.program.kept) continue;
-            phases.look_past(work);
-            phases.open(work);
-            for (Index strip = 0; strip < head_.state.count(); ++strip) phases.step(work, strip);
-            phases.close(work);
-        }
-    }
-
-    const Pass<T> passes_[2];
+    const RecurrentCall& call_;
     Head<T> head_;
-    Phases<T> first_, *second_ = nullptr;
-    Workspace<T> first_work_, *second_work_ = nullptr;
+    Phases<T> last_, *first_ = nullptr;
 };
 
-// Some chunks of every head, at one phase.
+// A pass in which `parts` threads have each head.
 template <class T>
-struct Round {
-    enum Phase { kOpen, kStep, kClose };
+struct Sharing {
+    struct OfHead {
+        Records<T> records;
+        T* d_total;
+        double* sums;
+    };
+    struct OfChunk {
+        int has_carried, has_added;
+    };
 
     Pass<T> pass;
-    const Head<T>* heads;
-    Workspace<T>* works;  // `room` for each head
-    Index room, first_turn;
-    Phase phase;
+    Index parts, wide;
+    OfHead* heads;
+    OfChunk* chunks;
 
-    Index chunks_of(Index head) const {
-        return clamp(pass.chunks.count(heads[head].item) - first_turn, 0, room);
+    void enter(Head<T>& head, Index number) const {
+        head.item = number / pass.call.heads, head.number = number % pass.call.heads;
+        head.records = heads[number].records, head.d_total = heads[number].d_total;
     }
 };
 
 template <class T>
-class SharedHeads {
+class SharedColumns {
 public:
-    SharedHeads(const Round<T>& round, Scratch& scratch)
-        : round_(round), phases_(round.pass, scratch) {}
+    SharedColumns(const Sharing<T>& shared, Scratch& scratch)
+        : shared_(shared),
+          head_(shared.pass.call, shared.wide, scratch),
+          phases_(shared.pass, scratch) {}
 
     void run(Index task) {
-        const Index each = round_.phase == round_.kStep ? round_.heads->state.count() : round_.room;
-        const Index head = task / each, part = task % each, count = round_.chunks_of(head);
-        Workspace<T>* const works = round_.works + head * round_.room;
-        if (round_.phase == round_.kStep) {
-            for (Index n = 0; n < count; ++n) phases_.step(works[n], part);
-        } else if (part < count) {
-            round_.phase == round_.kOpen ? phases_.open(works[part]) : phases_.close(works[part]);
-        }
+        const Index parts = shared_.parts, part = task % parts, strips = head_.state.count();
+        shared_.enter(head_, task / parts);
+        head_.first_strip = part * strips / parts, head_.end_strip = (part + 1) * strips / parts;
+        phases_.walk(head_, shared_.pass.closes_by_column());
+        write_carries(shared_.pass.call, head_);
     }
 
 private:
-    const Round<T>& round_;
+    const Sharing<T>& shared_;
+    Head<T> head_;
+    Phases<T> phases_;
+};
+
+// A head's chunks are claimed in order, and add up their sums in that order.
+template <class T>
+class SharedChunks {
+public:
+    SharedChunks(const Sharing<T>& shared, Scratch& scratch)
+        : shared_(shared),
+          head_(shared.pass.call, shared.wide, scratch),
+          phases_(shared.pass, scratch) {}
+
+    void run(Index task) {
+        const RecurrentCall& call = shared_.pass.call;
+        const Index heads = call.batch * call.heads, turn = task / heads;
+        shared_.enter(head_, task % heads);
+        const Index turns = shared_.pass.chunks.count(head_.item);
+        if (turn >= turns) return;
+        auto *const own = shared_.chunks + task, *const before = turn ? own - heads : nullptr;
+        Workspace<T>& work = phases_.work;
+        work.may_carry = before ? &before->has_carried : nullptr,
+        work.has_carried = &own->has_carried;
+        phases_.finish(head_, turn, turn + shared_.parts);
+
+        if (before) wait_until_finished(before->has_added);
+        double* const sums = shared_.heads[task % heads].sums;
+        for (int n = 0; n < call.program->head_value_count; ++n) {
+            sums[n] = (turn ? sums[n] : 0) + work.head_sums[n], work.head_sums[n] = 0;
+        }
+        if (turn + 1 == turns) write_sums(call, head_, sums);
+        mark_finished(own->has_added);
+    }
+
+private:
+    const Sharing<T>& shared_;
+    Head<T> head_;
     Phases<T> phases_;
 };
 
 template <class T>
-void share_heads(const RecurrentCall& call, const Chunks& chunks, Threads threads,
-                 Scratch& scratch) {
-    const Index count = call.batch * call.heads, each = (threads.useful + count - 1) / count;
-    const Index wide = panels_of<T>(call.value_width) >= 2 * each ? 2 : 1;
-    const Index room = smaller(chunks.most_chunks, 4 * each);
-    Head<T>* const heads = take<Head<T>>(scratch, count);
-    for (Index n = 0; n < count; ++n) {
-        new (heads + n) Head<T>(call, chunks, wide, scratch);
-        heads[n].item = n / call.heads, heads[n].number = n % call.heads;
+void share_heads(const Pass<T>& last, Threads threads, Scratch& scratch) {
+    using OfHead = typename Sharing<T>::OfHead;
+    using OfChunk = typename Sharing<T>::OfChunk;
+    const RecurrentCall& call = last.call;
+    const Index heads = call.batch * call.heads, panels = panels_of<T>(call.value_width);
+    const Index parts = smaller((threads.useful + heads - 1) / heads, panels);
+    const Index wide = panels >= 2 * parts ? 2 : 1, tasks = heads * last.chunks.most_chunks;
+    Index handed = 0;
+    if (!last.closes_by_column()) last.each_result([&](int) { ++handed; });
+    OfHead* const of_heads = take<OfHead>(scratch, heads);
+    for (Index n = 0; n < heads; ++n) {
+        // A rule that never writes still hands on the state's gradients.
+        of_heads[n] = {{call, last.chunks, larger(handed, Index(last.backward())), scratch},
+                       take<T>(scratch, padded<T>(call.width)),
+                       take<double>(scratch, call.program->head_value_count)};
     }
-    const StepProgram* const programs[] = {call.recording, call.program};
-    for (const StepProgram* program : programs) {
-        if (!program) continue;
-        Scratch own;
-        Round<T> round{
-            {call, chunks, *program}, heads, take<Workspace<T>>(own, count * room), room};
-        for (Index n = 0; n < count * room; ++n)
-            new (round.works + n) Workspace<T>(call, *program, own);
-        for (; round.first_turn < chunks.most_chunks; round.first_turn += room) {
-            for (Index head = 0; head < count; ++head) {
-                for (Index n = 0; n < round.chunks_of(head); ++n) {
-                    Workspace<T>* const work = round.works + head * room + n;
-                    const Index number = round.pass.chunk(heads[head].item, round.first_turn + n);
-                    work->start(heads[head], chunks, number, n ? work - 1 : nullptr);
-                }
-            }
-            for (const auto phase : {round.kOpen, round.kStep, round.kClose}) {
-                round.phase = phase;
-                const Index parts = phase == round.kStep ? heads->state.count() : room;
-                run_workers<SharedHeads<T>>(threads, count * parts, round);
-            }
-        }
-        for (Index n = 0; program == call.program && n < count; ++n) {
-            finish_head(call, heads[n], round.works + n * room, room);
-        }
+    const Sharing<T> shared{last, parts, wide, of_heads, take<OfChunk>(scratch, tasks)};
+    if (call.recording) {
+        const Sharing<T> first{{call, last.chunks, *call.recording}, parts, wide, of_heads};
+        run_workers<SharedColumns<T>>(threads, heads * parts, first);
     }
+    run_workers<SharedColumns<T>>(threads, heads * parts, shared);
+    if (last.closes_by_column()) return;
+    std::memset(shared.chunks, 0, tasks * sizeof(OfChunk));
+    run_workers<SharedChunks<T>>(threads, tasks, shared);
 }
 
 template <class T>
@@ -230,11 +301,10 @@ void recurrent(const RecurrentCall& call) {
     const double work =
         3.0 * heads * (call.tokens + 4) * (call.width + 16) * (call.value_width + 16);
     const Threads threads = choose_threads(call.threads, call.recording ? 4 * work : work);
-    // Sharing costs trips between the cores' caches, so it must at least put idle ones to work.
-    if (3 * heads > 2 * threads.useful || chunks.most_chunks < 2) {
-        return run_workers<WholeHeads<T>>(threads, heads, Pass<T>{call, chunks, *call.program});
-    }
-    share_heads<T>(call, chunks, threads, scratch);
+    const Pass<T> pass{call, chunks, *call.program};
+    // Sharing repeats some work, so it must at least put idle threads to use.
+    const bool shares = 3 * heads <= 2 * threads.useful && chunks.most_chunks > 1;
+    shares ? share_heads(pass, threads, scratch) : run_workers<WholeHeads<T>>(threads, heads, pass);
 }
 
 }  // namespace

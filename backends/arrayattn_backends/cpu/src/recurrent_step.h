@@ -73,14 +73,14 @@ public:
     // The state's gradient, and that of each value that was written.
     void retreat(const Workspace<T>& work, Index strip) {
         const Head<T>& head = *work.head;
-        if (work.chunk.record == kNone) transpose_initial(work, strip);
         if (work.chunk.closes) {
             const Index group = call_.heads / call_.state_heads;
             const bool is_given = work.chunk.end == call_.tokens && head.number % group == 0;
             fill(head, strip, is_given ? call_.d_last : Array{}, group);
         }
         settle(work, strip);
-        transpose_strip(head.state, strip, head.transposed(work.d_last));
+        if (work.chunk.next_record != kNone)
+            transpose_strip(head.state, strip, work.last_gradient());
         start_walk(work, call_.width);
         each_tap([&](int moment, const Tap& tap) {
             walk_.add(moment, {key(work, tap), work.slot(kLikeV, tap.d_y), {}});
@@ -104,7 +104,10 @@ public:
             if (tap.d_x == kNone) return;
             (moment == kWrite ? reverse : forward).add(moment, {y, work.slot(kLikeK, tap.d_x), {}});
         });
-        const Strips<T> gradient = head.transposed(work.d_last);
+        const Strips<T> gradient = work.last_gradient();
+        if (work.chunk.next_record == kNone)
+            std::memset(gradient.data, 0, gradient.size() * sizeof(T));
+        if (work.chunk.record == kNone) transpose_initial(work);
         const Strips<T> state = work.chunk.record == kNone ? head.transposed(work.first_state)
                                                            : head.recorded_state(work.chunk);
         for (Index strip = 0; strip < state.count(); ++strip) {
@@ -241,7 +244,7 @@ private:
     void start_walk(const Workspace<T>& work, Index rows) {
         for (int& count : walk_.count) count = 0;
         walk_.tokens = work.chunk.count, walk_.rows = rows;
-        const Index walks = work.head->state.count() *
+        const Index walks = (work.head->end_strip - work.head->first_strip) *
                             (program_.has_feedback ? 1 : (rows + kTall<T> - 1) / kTall<T>);
         walk_.lines_a_token =
             (walk_.upcoming->lines / larger(work.chunk.count, 1) + walks - 1) / walks;
@@ -329,16 +332,14 @@ private:
     }
 
     // The state before a chunk that opens a document, which has no record.
-    void transpose_initial(const Workspace<T>& work, Index strip) const {
+    void transpose_initial(const Workspace<T>& work) const {
         const Head<T>& head = *work.head;
         const Strips<T> to = head.transposed(work.first_state);
         const Array& x = call_.initial.state;
         const Index given = work.chunk.begin == 0 && x.data ? call_.value_width : 0;
-        const Index first = strip * head.state.wide * kLanes<T>;
-        const Index end = first + head.state.panels_in(strip) * kLanes<T>;
         for (Index p = 0; p < panels_; ++p) {
             const Matrix<T> columns = to.panel(p);
-            for (Index e = first; e < end; ++e) {
+            for (Index e = 0; e < to.rows; ++e) {
                 V column(0);
                 if (e < given) {
                     const Index d = p * kLanes<T>, number = head.number / call_.initial_group;
