@@ -56,6 +56,10 @@ def on_token(op: str, args: list[Node]) -> Node:
     """What NumPy's function would give, except that every number is a float or a condition."""
     if op == "as_float":
         return _as_float(args[0])
+    if op == "dot":  # that of two conditions is one too
+        product = on_token("multiply", args)
+        total = on_token(f"sum_{product.scope}", [product])
+        return converted(total, "bool") if product.type == "bool" else total
     if op == "series":
         return graph.apply(op, _as_float(args[0]), args[1])
     if op in ACROSS:

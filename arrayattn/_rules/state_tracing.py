@@ -216,7 +216,7 @@ class StateTape(Tape):
         if isinstance(b, Matrix):
             found = algebra.read(vector, b.terms)
             return Row(found) if isinstance(a, Row) else found
-        return algebra.dot(vector, getattr(b, "vector", b), first[-1])
+        return self.apply("dot", vector, getattr(b, "vector", b))
 
     def sum(self, given: Any, axis: int | None) -> Traced:
         x: Any = self.traced(given)

@@ -145,6 +145,13 @@ def test_unusual_bodies(tmp_path, name, impl):
     call.check(Backend(LIBRARIES["numpy"], impl), "float64", expected=expected)
 
 
+def test_the_product_of_two_conditions_is_numpys(tmp_path):
+    call = call_of(defined(tmp_path, "return state, ((q > 0) @ (k > 0)) * v"))
+    q, k, v = list(call.args.values())[:3]
+    expected = ((q > 0) & (k > 0)).any(axis=-1, keepdims=True) * v
+    np.testing.assert_array_equal(call.rule(*call.args.values()), expected)
+
+
 def test_a_rule_keeps_its_name_and_pickles_by_it():
     rule = state_gallery.gated_deltanet
     assert list(inspect.signature(rule).parameters)[:6] == [

@@ -22,13 +22,14 @@ TESTS = (
     "tests/cpu/test_sixteen_bits.py",
     "tests/cpu/test_decoding.py",
     "tests/cpu/test_packed_factors.py",
+    "tests/cpu/test_recurrent.py",
     "tests/cpu/test_tokenwise.py",
     "tests/cpu/test_tiles.py",
     "tests/cpu/test_far_field.py",
     "tests/cpu/test_threads.py::test_any_number_of_threads_is_right_and_repeats",
 )
 # A changed program may read scratch that nothing wrote, and only this build fills that.
-ADDRESS_TESTS = ("tests/cpu/test_programs.py",)
+ADDRESS_TESTS = ("tests/cpu/test_programs.py", "tests/cpu/test_step_programs.py")
 
 
 def main():

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <atomic>
@@ -249,6 +250,13 @@ void* Scratch::take(std::size_t bytes) {
 
     void* data = nullptr;
     if (posix_memalign(&data, 64, std::max<std::size_t>(bytes, 1))) throw std::bad_alloc();
+#ifdef MADV_HUGEPAGE  // a large block is fresh in every call, and small pages are slow to get
+    if (bytes >= kKeptBytes) {
+        char* const first =
+            static_cast<char*>(data) + -reinterpret_cast<std::uintptr_t>(data) % 4096;
+        madvise(first, bytes - 4096, MADV_HUGEPAGE);
+    }
+#endif
 #ifdef ARRAYATTN_CHECK_SCRATCH
     std::memset(data, 0xff, bytes);
 #endif
