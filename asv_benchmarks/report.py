@@ -26,6 +26,7 @@ from asv_benchmarks.benchmarks import (
     portable,
     rules,
     scaling,
+    skipping,
     states,
     surroundings,
     targets,
@@ -66,6 +67,15 @@ def speed_row(case: Case) -> list[str]:
 
 def target_row(listed: dict[str, rules.Target]) -> Callable[[Case], list[str]]:
     return lambda case: [*listed[case[0]][:2], f"≤ {listed[case[0]].limit}"]
+
+
+def local_row(case: Case) -> list[str]:
+    title, causal, limit = skipping.TARGETS[case[0]]
+    return [title, "causal" if causal else "whole", f"≤ {limit}"]
+
+
+def block_mask_cell(benchmark: skipping.AgainstBlockMasks, case: Case) -> str:
+    return f"{ratio_cell(benchmark, case)}; its mask takes {duration(benchmark.mask_seconds)}"
 
 
 def new_rule_cell(benchmark: rules.NewRule, case: Case) -> str:
@@ -182,6 +192,33 @@ TABLES = {
         ratio_cell,
         ["Mechanism", "Width"],
         2,
+    ),
+    "local": Table(
+        f"Local rules at {skipping.SHAPE} against our plain softmax",
+        skipping.LocalRules,
+        ratio_cell,
+        ["Rule", "Form", "Target"],
+        1,
+        local_row,
+    ),
+    "local-scaling": Table(
+        f"Local rules at ten times the length, target ≤ {skipping.TenTimesLonger.limit}",
+        skipping.TenTimesLonger,
+        ratio_cell,
+        ["Rule"],
+        1,
+    ),
+    "local-flex": Table(
+        "Local rules forward against compiled FlexAttention with its block mask",
+        skipping.AgainstBlockMasks,
+        block_mask_cell,
+        ["Rule"],
+        1,
+    ),
+    "local-huber": Table(
+        "RFA with a Huber weight against RFA with its far field, forward",
+        skipping.AgainstFarField,
+        ratio_cell,
     ),
     "batches": Table(
         f"Real batches at {batches.SHAPE}",

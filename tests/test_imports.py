@@ -6,7 +6,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 # What the kernels and the portable engines have in common.
-SHARED = ("problems", "protocols", "tiles", "hashing", "spoiled", "formulas")
+SHARED = ("problems", "protocols", "tiles", "hashing", "spoiled", "formulas", "skipping")
 
 
 def modules():

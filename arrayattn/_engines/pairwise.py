@@ -1,6 +1,7 @@
 """The pairwise engine: a streaming softmax over tiles, under any formula."""
 
 import math
+from functools import partial
 
 from arrayattn._engines.arrays import (
     at_least,
@@ -14,32 +15,45 @@ from arrayattn._engines.arrays import (
 from arrayattn._engines.rotation import angle_gradient, rotate
 from arrayattn._engines.scoring import Scoring
 from arrayattn._engines.sums import BlockSum, table_gradient
+from arrayattn._engines.walk import Columns, Walk
 from arrayattn_backends.formulas.graph import KEY_NORM2, QUERY_NORM2, TIME_LAG, ZERO, Node
 from arrayattn_backends.formulas.plan import FLOW, MEAN, SHARE, plan
 from arrayattn_backends.problems import Array, Attended, Cotangents, Gradients, Pairwise
 from arrayattn_backends.protocols import Backend
+from arrayattn_backends.skipping.live import LiveTiles
 from arrayattn_backends.spoiled import (
     cleared,
     finite_part,
     hides_pairs,
     known_finite,
     may_hide,
+    stand_in,
     with_clear_keys,
     within_sight,
 )
-from arrayattn_backends.tiles import Tile, join
+from arrayattn_backends.tiles import Tile, Tiling, join
 
 
 def forward(backend: Backend, problem: Pairwise, traced: bool) -> Attended:
     """`traced` says that a library's own autodiff is following."""
-    xp = backend.xp
+    tiling = Tiling(backend, problem)
+    return Walk(tiling, traced).forward(partial(_forward, tiling, traced))
+
+
+def live_tiles(backend: Backend, problem: Pairwise, traced: bool) -> LiveTiles:
+    tiling = Tiling(backend, problem)
+    return Walk(tiling, traced).live_tiles(partial(_forward, tiling, traced))
+
+
+def _forward(tiling: Tiling, traced: bool, live: Columns) -> Attended:
+    backend, problem, xp = tiling.backend, tiling.problem, tiling.backend.xp
     if not hides_pairs(problem) or known_finite(backend, *problem[:3]):
-        return _stream(backend, problem, traced, None)[0]
-    q, spoiled_queries = cleared(xp, problem.q)
+        return _stream(tiling, live, problem, traced, None)[0]
+    q, spoiled_queries = cleared(xp, problem.q, stand_in(problem.formula))
     problem, spoiled_keys = with_clear_keys(xp, problem._replace(q=q))
     by_pairs = problem.mask is not None or may_hide(problem.formula)
     (out, peak, total), spoiled = _stream(
-        backend, problem, traced, spoiled_keys if by_pairs else None
+        tiling, live, problem, traced, spoiled_keys if by_pairs else None
     )
     if not by_pairs:
         spoiled = within_sight(backend, problem, spoiled_keys)
@@ -49,11 +63,11 @@ def forward(backend: Backend, problem: Pairwise, traced: bool) -> Attended:
 
 
 def _stream(
-    backend: Backend, problem: Pairwise, traced: bool, marked: Array | None
+    tiling: Tiling, live: Columns, problem: Pairwise, traced: bool, marked: Array | None
 ) -> tuple[Attended, Array]:
     """The result, and which rows count one of the (B, H, Nk) `marked` keys, if those are given."""
-    xp, scoring = backend.xp, Scoring(backend, problem, plan(problem.formula, traced=traced))
-    tiling = scoring.tiling
+    backend, xp = tiling.backend, tiling.backend.xp
+    scoring = Scoring(backend, problem, plan(problem.formula, traced=traced), tiling)
     blocks: list[tuple[Array, ...]] = []
     earlier: list[Array] = []
     for rows in tiling.rows:
@@ -66,7 +80,7 @@ def _stream(
             sinks = total + problem.sinks[:, None, None]
             peak = at_least(xp, sinks, lowest(xp, q.dtype))
             total = xp.exp(sinks - peak)
-        for columns in tiling.live_columns(rows):
+        for columns in live(rows):
             tile = tiling.tile(rows, columns, earlier)
             logits, given, later = scoring.score(tile, *backend.after([q], earlier))
             new_peak = xp.maximum(peak, xp.max(logits, axis=-1, keepdims=True))
@@ -79,7 +93,8 @@ def _stream(
             weights = weights if survival is None else weights * survival
             mixed = mixed * rescale + shared_matmul(xp, weights, scoring.v[:, :, columns, :])
             peak, earlier = new_peak, [mixed, total, *reached]
-        total = total if problem.formula.softmax else xp.ones_like(total)
+        if not problem.formula.softmax:
+            peak, total = xp.zeros_like(peak), xp.ones_like(total)
         blocks.append((mixed / nonzero(xp, total), peak[..., 0], total[..., 0], *reached))
     mixed, peak, total, *reached = (join(xp, parts, 2) for parts in zip(*blocks, strict=True))
     return Attended(scoring.to_output(mixed), peak, total), reached[0] if reached else None
@@ -90,7 +105,8 @@ def _without_spoiled_rows(
 ) -> tuple[Pairwise, Attended, Cotangents, Array, Array]:
     """All in finite numbers, and the (B, H, Nq, 1) rows that are to give NaN, and nothing."""
     xp, (out, peak, total), (d_out, d_lse, wanted) = backend.xp, attended, cotangents
-    q, spoiled = cleared(xp, problem.q)
+    fill = stand_in(problem.formula)
+    q, spoiled = cleared(xp, problem.q, fill)
     spoiled = spoiled | ~xp.isfinite(total) | ~xp.all(xp.isfinite(out) & xp.isfinite(d_out), axis=3)
     used = xp.any(d_out != 0, axis=3)
     if d_lse is not None:
@@ -98,7 +114,7 @@ def _without_spoiled_rows(
         d_lse = xp.where(spoiled, 0.0, d_lse)
     problem = problem._replace(q=q)
     if hides_pairs(problem):
-        problem = problem._replace(k=finite_part(xp, problem.k), v=finite_part(xp, problem.v))
+        problem = problem._replace(k=cleared(xp, problem.k, fill)[0], v=finite_part(xp, problem.v))
     # Under the lowest peak, a pair that counts has an infinite share, and so NaN for gradients.
     peak = xp.where(spoiled, lowest(xp, peak.dtype) if problem.formula.softmax else 0.0, peak)
     peak = xp.where(spoiled & ~used, math.inf, peak)
@@ -111,6 +127,15 @@ def _without_spoiled_rows(
 def backward(
     backend: Backend, problem: Pairwise, attended: Attended, cotangents: Cotangents, traced: bool
 ) -> Gradients:
+    tiling = Tiling(backend, problem)
+    run = partial(_backward, tiling, attended, cotangents, traced)
+    return Walk(tiling, traced).backward(attended, cotangents, run)
+
+
+def _backward(
+    tiling: Tiling, attended: Attended, cotangents: Cotangents, traced: bool, live: Columns
+) -> Gradients:
+    backend, problem = tiling.backend, tiling.problem
     xp, planned = backend.xp, plan(problem.formula, cotangents.wanted, traced)
     spoiled = unused = None
     given_rows = [x for x in (attended.out, attended.total, *cotangents[:2]) if x is not None]
@@ -118,8 +143,8 @@ def backward(
         problem, attended, cotangents, spoiled, unused = _without_spoiled_rows(
             backend, problem, attended, cotangents
         )
-    scoring = Scoring(backend, problem, planned)
-    tiling, sums = scoring.tiling, _Sums(scoring, cotangents.wanted)
+    scoring = Scoring(backend, problem, planned, tiling)
+    sums = _Sums(scoring, cotangents.wanted)
     mixed, d_mixed = (scoring.from_output(widen(xp, x)) for x in (attended.out, cotangents.out))
     # Dividing the cotangents by the total spares dividing every tile of weights.
     divisor = nonzero(xp, attended.total)[..., None]
@@ -130,7 +155,7 @@ def backward(
 
     earlier: list[Array] = []
     for rows in tiling.rows:
-        for columns in tiling.live_columns(rows):
+        for columns in live(rows):
             tile = tiling.tile(rows, columns, earlier)
             q, d_rows = backend.after([scoring.q[:, :, rows, :], d_sum[:, :, rows, :]], earlier)
             logits, given, later = scoring.score(tile, q)

@@ -15,6 +15,7 @@ from arrayattn_backends.problems import (
     Summary,
 )
 from arrayattn_backends.protocols import Backend
+from arrayattn_backends.skipping.live import LiveTiles
 
 
 class Portable:
@@ -33,6 +34,9 @@ class Portable:
     def pairwise_forward(self, problem: Pairwise) -> Attended:
         attended: Attended = self._pairwise.forward(self.backend, problem, self.traced)
         return attended
+
+    def live_tiles(self, problem: Pairwise) -> LiveTiles:
+        return pairwise.live_tiles(self.backend, problem, self.traced)
 
     def pairwise_backward(
         self, problem: Pairwise, attended: Attended, cotangents: Cotangents

@@ -27,7 +27,9 @@ class Scored(NamedTuple):
 class Scoring:
     """q, k and v are in the working dtype, scaled, turned, and zero where they are padding."""
 
-    def __init__(self, backend: Backend, problem: Pairwise, plan: Plan) -> None:
+    def __init__(
+        self, backend: Backend, problem: Pairwise, plan: Plan, tiling: Tiling | None = None
+    ) -> None:
         self.backend, self.problem, self.outputs = backend, problem, tuple(plan.outputs)
         self.xp = xp = backend.xp
         (batch, heads, queries, _), keys = problem.q.shape, problem.k.shape[2]
@@ -35,7 +37,8 @@ class Scoring:
         self.q = q if problem.scale == 1 else q * problem.scale
         self.k = hide(xp, widen(xp, problem.k), problem.key_mask)
         self.v = hide(xp, widen(xp, problem.v), problem.key_mask)
-        self.tiling, self.evaluator = Tiling(backend, problem), Evaluator(backend, problem, q.dtype)
+        self.tiling = tiling or Tiling(backend, problem)
+        self.evaluator = Evaluator(backend, problem, q.dtype)
 
         self.norms: dict[Node, Array] = {}
         if QUERY_NORM2 in problem.formula.leaves:

@@ -1,6 +1,7 @@
 """From a problem to the code that solves it: a kernel, or a portable engine."""
 
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, cast
 
 from arrayattn._engines.causal_factors import CausalFactors
@@ -8,6 +9,7 @@ from arrayattn._engines.portable import Blank, Portable
 from arrayattn._routing.first_use import CompiledOnUse, Wanted, distrust
 from arrayattn_backends.problems import Factorised, Pairwise, Recurrent, Rotation, SoftmaxFactor
 from arrayattn_backends.protocols import Backend, Kernel, TokenwiseKernel
+from arrayattn_backends.skipping.live import LiveTiles, WalksTiles
 
 Problem = Pairwise | Recurrent | Factorised
 Tokenwise = Rotation | SoftmaxFactor
@@ -17,11 +19,27 @@ class NoKernelError(ValueError):
     """`impl="fused"` was asked for, and no kernel can take the call."""
 
 
-class Route(NamedTuple):
-    """The path that a call takes and, if that is the portable one, why."""
-
+class _RouteFields(NamedTuple):
     path: str
     reason: str | None = None
+
+
+class Route(_RouteFields):
+    """The path that a call takes and, if that is the portable one, why."""
+
+    _find_tiles: Callable[[], LiveTiles | None] | None = None
+
+    @property
+    def visited(self) -> float | None:
+        """The share of all tiles that the forward pass visits, or None if it walks no list.
+
+        It is found when it is read, which for a rule that fades computes the call.
+        """
+        live = self._find_tiles and self._find_tiles()
+        return None if live is None else live.share
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Route, tuple(self)  # without the call's arrays
 
 
 def choose(
@@ -90,7 +108,17 @@ def route(backend: Backend, impl: str, problem: Problem | Tokenwise) -> Route:
         tokenwise, reason = choose_tokenwise(backend, impl, problem)
         return Route(tokenwise.name if tokenwise else Portable.name, reason)
     kernel, reason = choose(backend, impl, problem)
-    return Route(kernel.name, reason)
+    found = Route(kernel.name, reason)
+    found._find_tiles = partial(live_tiles, backend, impl, problem)
+    return found
+
+
+def live_tiles(backend: Backend, impl: str, problem: object) -> LiveTiles | None:
+    if not isinstance(problem, Pairwise) or 0 in (*problem.q.shape, *problem.v.shape):
+        return None
+    kernel, _ = choose(backend, impl, problem)
+    with backend.scope(problem.q):
+        return kernel.live_tiles(problem) if isinstance(kernel, WalksTiles) else None
 
 
 def _kernel_or_reason(backend: Backend, problem: Problem, wanted: Wanted) -> Kernel | str:

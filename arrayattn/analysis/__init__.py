@@ -18,6 +18,7 @@ from arrayattn.analysis._pca import (
 )
 from arrayattn.analysis._pursuit import Decomposition, principal_component_pursuit
 from arrayattn.analysis._rfa import HeadSummary, LagProfile, lag_profile, rfa_heads
+from arrayattn.analysis._tiles import VisitedTiles, visited_tiles
 from arrayattn.analysis._weights import attention_weights
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "KernelPCA",
     "LagProfile",
     "ProjectionError",
+    "VisitedTiles",
     "agf_polynomial",
     "attention_weights",
     "frequency_response",
@@ -40,4 +42,5 @@ __all__ = [
     "projection_error",
     "rfa_heads",
     "token_similarity",
+    "visited_tiles",
 ]

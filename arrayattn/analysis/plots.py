@@ -16,6 +16,7 @@ from arrayattn.analysis._filters import Curve
 from arrayattn.analysis._pca import KernelPCA
 from arrayattn.analysis._pursuit import Decomposition
 from arrayattn.analysis._rfa import HeadSummary, LagProfile
+from arrayattn.analysis._tiles import VisitedTiles
 from arrayattn_backends.problems import Array
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ __all__ = [
     "lag_profile",
     "polynomial",
     "spectrum",
+    "tiles",
     "token_similarity",
     "value_similarity",
     "weights",
@@ -71,6 +73,17 @@ def weights(matrix: Array, *, ax: "Axes | None" = None) -> "Axes":
     limit = float(np.quantile(finite[finite > 0], 0.99)) if finite.any() else 1.0
     image = ax.imshow(table, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto")
     ax.figure.colorbar(image, ax=ax, label="weight", extend="both")
+    return _titled(ax, "key", "query", whole_x=True)
+
+
+def tiles(found: VisitedTiles, *, ax: "Axes | None" = None) -> "Axes":
+    """From `visited_tiles`: black where every head and batch item visits, and white where none."""
+    visited = _host(found.visited)
+    shares = visited.reshape(-1, *visited.shape[-2:]).mean(axis=0)
+    extent = (0, shares.shape[1] * found.width, shares.shape[0] * found.height, 0)
+    ax = _axes(ax)
+    image = ax.imshow(shares, cmap="Greys", vmin=0, vmax=1, aspect="auto", extent=extent)
+    ax.figure.colorbar(image, ax=ax, label="share of heads that visit")
     return _titled(ax, "key", "query", whole_x=True)
 
 

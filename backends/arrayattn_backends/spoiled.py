@@ -49,15 +49,21 @@ def finite_part(xp: Any, x: Array) -> Array:
     return xp.where(xp.isfinite(x), x, 0.0)
 
 
-def cleared(xp: Any, tokens: Array) -> tuple[Array, Array]:
-    """(B, H, N, D) tokens with zeros for what is not finite, and which of them were spoiled."""
+def stand_in(formula: Formula) -> float:
+    """For a query's or a key's spoiled numbers. Zeros would make a weight like q·k look hidden."""
+    return 0.0 if formula.softmax else 1.0
+
+
+def cleared(xp: Any, tokens: Array, fill: float = 0.0) -> tuple[Array, Array]:
+    """(B, H, N, D) tokens with `fill` for what is not finite, and which of them were spoiled."""
     finite = xp.isfinite(tokens)
-    return xp.where(finite, tokens, 0.0), ~xp.all(finite, axis=3)
+    return xp.where(finite, tokens, fill), ~xp.all(finite, axis=3)
 
 
 def with_clear_keys(xp: Any, problem: Pairwise) -> tuple[Pairwise, Array]:
     """The problem with `cleared` keys and values, and the (B, H, Nk) unmasked spoiled ones."""
-    (k, of_k), (v, of_v) = cleared(xp, problem.k), cleared(xp, problem.v)
+    k, of_k = cleared(xp, problem.k, stand_in(problem.formula))
+    v, of_v = cleared(xp, problem.v)
     heads = problem.q.shape[1]
     spoiled = _by_query_head(xp, of_k, heads) | _by_query_head(xp, of_v, heads)
     if problem.key_mask is not None:

@@ -76,35 +76,16 @@ class Tiling:
         if backend.compiles_loops:
             side = width = queries + keys
         self.rows, self.columns = spans(queries, side), spans(keys, width)
+        self.tile_shape = side, width
 
         start = problem.query_start
         self.start = start if isinstance(start, int) else None
         self.query_positions = counted(backend, start, queries, problem.q)[:, None, :, None]
         self.key_positions = counted(backend, 0, keys, problem.q)[:, None, None, :]
-        # The keys of each query's document, and the same on the host if they can be read.
+        # The keys of each query's document.
         self.documents = [
             tokens_from(backend, x, start, queries, 0) for x in problem.segments or ()
         ]
-        many = len(self.rows) * len(self.columns) > 1
-        known = [backend.host_copy(x) for x in self.documents if many]
-        self.known: list[Array] = known if all(x is not None for x in known) else []
-
-    def reach(self, rows: slice) -> slice:
-        """A run of keys outside which these queries see none. It may be empty."""
-        left, right = self.problem.left, self.problem.right
-        start, stop = 0, self.problem.k.shape[2]
-        if self.start is not None and left is not None:
-            start = max(self.start + rows.start - left, start)
-        if self.start is not None and right is not None:
-            stop = min(self.start + rows.stop + right, stop)
-        if self.known:
-            firsts, stops = (x[:, rows] for x in self.known)
-            start, stop = max(int(firsts.min()), start), min(int(stops.max()), stop)
-        return slice(start, max(start, stop))
-
-    def live_columns(self, rows: slice) -> list[slice]:
-        reach = self.reach(rows)
-        return [x for x in self.columns if max(x.start, reach.start) < min(x.stop, reach.stop)]
 
     def tile(self, rows: slice, columns: slice, earlier: Sequence[Array] = ()) -> Tile:
         """The tile, whose masks a lazy library builds only once it has computed `earlier`."""

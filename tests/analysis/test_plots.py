@@ -60,6 +60,14 @@ def test_weights_are_coloured_around_zero(ax):
     assert image.norm(0) == 0.5
 
 
+def test_tiles_are_drawn_at_their_tokens(ax):
+    x = np.ones((2, 128, 4))
+    found = analysis.visited_tiles(aa.softmax_attention, x, x, x, causal=True)
+    (image,) = plots.tiles(found, ax=ax).images
+    assert_close(image.get_array(), np.tri(2), 0)
+    assert list(image.get_extent()) == [0, 128, 128, 0]
+
+
 def test_an_undamped_head_is_marked_infinite(ax):
     summary = analysis.rfa_heads(TOKENS, TOKENS, TOKENS, aa.rfa_dynamics(4, 8))
     plots.heads(summary, "half_life", ax=ax)

@@ -1,12 +1,17 @@
 """Hands the pairwise engine's problems to src/pairwise_binding.cpp."""
 
+from functools import partial
+
 import numpy as np
 
 from arrayattn_backends import hashing
 from arrayattn_backends.cpu import extension
-from arrayattn_backends.cpu.binding import BOOL, FLOAT64, Arguments, Binding, Dtype
+from arrayattn_backends.cpu.binding import BOOL, FLOAT32, FLOAT64, Arguments, Binding, Dtype
 from arrayattn_backends.cpu.program import MOST_OPERANDS, program
 from arrayattn_backends.problems import Attended, Cotangents, Gradients, Pairwise
+from arrayattn_backends.skipping.boxes import Boxes
+from arrayattn_backends.skipping.live import LiveTiles
+from arrayattn_backends.skipping.relevance import Relevance, may_choose_nothing, varies_by_place
 
 _MOST_KEYS = 2**31 - 1  # a key's number has to fit in a 32-bit lane
 _FEW_KEYS = 48  # one tile, which neither a far field nor bfloat16 products would shorten
@@ -14,22 +19,71 @@ _INT32, _INT64, _BFLOAT16_BITS = np.dtype(np.int32), np.dtype(np.int64), np.dtyp
 _STORED = {"int": _INT64, "bool": BOOL}
 _OPERAND_NAMES = [f"operand{place}" for place in range(MOST_OPERANDS)]
 
+_SIDE = 64  # of a listed tile: a block of queries
+_MOST_TILES = 4096  # along a side, past which they grow, so that the list stays small
+# A look at the formula takes about a millisecond. These are each thread's multiply-adds that repay
+# it: if the formula has a branch that hides pairs, and if it can only fade.
+_WORK_TO_HIDE, _WORK_TO_FADE = 2**28, 2**32
+
 
 class PairwiseBinding(Binding):
     def pairwise_forward(self, problem: Pairwise) -> Attended:
-        arguments, dtype = self._pairwise_arguments(problem, None)
+        if problem.q.shape[2] > _SIDE and (relevance := self._relevance(problem)):
+            return relevance.forward(partial(self._forward, problem))[0]
+        return self._forward(problem, None)
+
+    def pairwise_backward(
+        self, problem: Pairwise, attended: Attended, cotangents: Cotangents
+    ) -> Gradients:
+        if problem.q.shape[2] > _SIDE and (relevance := self._relevance(problem)):
+            run = partial(self._backward, problem, attended, cotangents)
+            return relevance.backward(attended, cotangents, run)
+        return self._backward(problem, attended, cotangents, None)
+
+    def live_tiles(self, problem: Pairwise) -> LiveTiles | None:
+        if problem.far_field is not None and self._far_field:
+            return None  # the kernel finds its cut-off as it goes
+        if problem.q.shape[2] > _SIDE and (relevance := self._relevance(problem)):
+            live = relevance.forward(partial(self._forward, problem))[1]
+        else:
+            live = self._boxes(problem).search()
+        return live if problem.mask is None else live.within(self._to_numpy(problem.mask))
+
+    def _boxes(self, problem: Pairwise) -> Boxes:
+        sides = (_SIDE * -(-x.shape[2] // (_SIDE * _MOST_TILES)) for x in problem[:2])
+        return Boxes(problem, self._to_numpy, next(sides), next(sides), by_head=True)
+
+    def _relevance(self, problem: Pairwise) -> Relevance | None:
+        """None where the band, the documents and the masks, which the kernel follows, will do."""
+        formula, (batch, heads, queries, width) = problem.formula, problem.q.shape
+        if problem.far_field is not None or not varies_by_place(formula):
+            return None
+        least = _WORK_TO_HIDE if may_choose_nothing(formula) else _WORK_TO_FADE
+        per_key = batch * heads * queries * (width + problem.v.shape[3])
+        if per_key * problem.k.shape[2] < least:
+            return None
+        boxes = self._boxes(problem)
+        if per_key * np.maximum(boxes.stop - boxes.first, 0).mean() < least * self._threads():
+            return None
+        relevance = Relevance(boxes, FLOAT64 if problem.q.dtype.itemsize == 8 else FLOAT32)
+        return relevance if relevance.is_worth_a_search() else None
+
+    def _forward(self, problem: Pairwise, live: LiveTiles | None) -> Attended:
+        arguments, dtype = self._pairwise_arguments(problem, None, live)
         rows = arguments["q"].shape[:3]
         out = arguments["out"] = np.empty((*rows, arguments["v"].shape[3]), dtype)
         peak = arguments["peak"] = np.empty(rows, dtype)
         total = arguments["total"] = np.empty(rows, dtype)
         extension.native.pairwise(arguments)
+        if live is not None and not problem.formula.softmax:
+            total[total == 0] = 1  # weights of zero may still have gradients
         return Attended(self._from_numpy(out), self._from_numpy(peak), self._from_numpy(total))
 
-    def pairwise_backward(
-        self, problem: Pairwise, attended: Attended, cotangents: Cotangents
+    def _backward(
+        self, problem: Pairwise, attended: Attended, cotangents: Cotangents, live: LiveTiles | None
     ) -> Gradients:
         wanted = cotangents.wanted
-        arguments, dtype = self._pairwise_arguments(problem, wanted)
+        arguments, dtype = self._pairwise_arguments(problem, wanted, live)
         arguments["cotangent"] = self._data(cotangents.out, dtype)
         arguments["d_lse"] = self._view(cotangents.lse, dtype)
         saved = [self._view(x, dtype) for x in attended]
@@ -64,7 +118,7 @@ class PairwiseBinding(Binding):
         return None
 
     def _pairwise_arguments(
-        self, problem: Pairwise, wanted: frozenset[str] | None
+        self, problem: Pairwise, wanted: frozenset[str] | None, live: LiveTiles | None
     ) -> tuple[Arguments, Dtype]:
         """`wanted` is None going forward."""
         view = self._view
@@ -93,6 +147,9 @@ class PairwiseBinding(Binding):
         if problem.key_times is not None:
             arguments["key_times"] = view(problem.key_times, FLOAT64)
             arguments["query_times"] = view(problem.query_times, FLOAT64)
+        if live is not None:
+            arguments["live_height"] = live.grid.height
+            arguments["live_starts"], arguments["live_runs"] = live.as_runs()
 
         formula = problem.formula
         arguments["program"] = program(formula, wanted).words

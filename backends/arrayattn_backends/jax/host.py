@@ -25,6 +25,7 @@ from arrayattn_backends.problems import (
     StateCotangents,
     Summary,
 )
+from arrayattn_backends.skipping.live import LiveTiles
 
 _CPU_KERNEL = CpuKernel()
 
@@ -103,6 +104,12 @@ class HostKernel:
             lambda x: _CPU_KERNEL.pairwise_forward(_widened(x)), shapes, problem
         )
         return found
+
+    def live_tiles(self, problem: Pairwise) -> LiveTiles | None:
+        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(problem)):
+            return None
+        on_host = jax.tree.map(lambda x: _on_host(x) if isinstance(x, jax.Array) else x, problem)
+        return _CPU_KERNEL.live_tiles(_widened(on_host))
 
     def pairwise_backward(
         self, problem: Pairwise, attended: Attended, cotangents: Cotangents

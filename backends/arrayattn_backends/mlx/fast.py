@@ -10,6 +10,7 @@ from arrayattn_backends.formulas.graph import DOT, Formula, Node, in_order
 from arrayattn_backends.mlx.namespace import xp
 from arrayattn_backends.problems import Array, Attended, Pairwise
 from arrayattn_backends.protocols import Backend
+from arrayattn_backends.skipping.boxes import Boxes
 from arrayattn_backends.spoiled import causal_reach, hides_pairs, with_clear_keys
 from arrayattn_backends.tiles import Tiling, join
 
@@ -101,6 +102,19 @@ class FastAttention:
         return Attended(mx.where(spoiled, math.nan, out), unknown, unknown)
 
 
+def _in_sight(tiling: Tiling) -> list[slice]:
+    """For each strip, a run of keys outside which it sees none. It may be empty."""
+    problem = tiling.problem
+    readable = problem.segments or () if len(tiling.rows) * len(tiling.columns) > 1 else ()
+
+    def read(x: Array) -> Array | None:
+        return tiling.backend.host_copy(x) if any(x is own for own in readable) else None
+
+    boxes = Boxes(problem, read, *tiling.tile_shape, by_head=False)
+    ends = zip(boxes.first.min(0).tolist(), boxes.stop.max(0).tolist(), strict=True)
+    return [slice(first, max(first, stop)) for first, stop in ends]
+
+
 class FastStrips(FastAttention):
     """Softmax with any masks and biases, in strips so that memory stays linear."""
 
@@ -128,9 +142,8 @@ class FastStrips(FastAttention):
         scaled = problem.q.astype(dtype) * mx.array(problem.scale, dtype)
         k, v = prepared(problem.k), prepared(problem.v)
         strips: list[Array] = []
-        for rows in tiling.rows:
+        for rows, columns in zip(tiling.rows, _in_sight(tiling), strict=True):
             (q,) = backend.after([scaled[:, :, rows, :]], strips[-1:])
-            columns = tiling.reach(rows)
             if columns.start == columns.stop:
                 strips.append(mx.zeros((*q.shape[:3], v.shape[3]), dtype))
                 continue

@@ -62,9 +62,10 @@ private:
 
     // Gives up, with false, if omega's gradient turns out to need the slower sum by pairs.
     bool pull_blocks(bool by_pairs) {
-        const Index keys = head_.end_key - head_.begin_key;
-        if (needs_k_) d_k_.from(head_.begin_key).clear(keys);
-        if (needs_v_) d_v_.from(head_.begin_key).clear(keys);
+        head_.template for_each_chunk<kBlock<T>>([&](Span some) {
+            if (needs_k_) d_k_.from(some.begin).clear(some.end - some.begin);
+            if (needs_v_) d_v_.from(some.begin).clear(some.end - some.begin);
+        });
         leaves_.start_piece();
         if (wants_omega_) d_omega_.start_piece(by_pairs);
 
@@ -254,9 +255,8 @@ private:
             if (written < position) clear_keys(written, position - written);
             written = larger(written, position + 1);
         };
-        for (Index first = head_.begin_key; first < head_.end_key; first += kBlock<T>) {
-            if (first > head_.begin_key) allow_interruption();
-            const Index count = smaller(head_.end_key - first, kBlock<T>);
+        head_.template for_each_chunk<kBlock<T>>([&](Span some) {
+            const Index first = some.begin, count = some.end - first;
             const Listed at{head_.position + first};
             for (Index j = 0; j < count; ++j) clear_up_to(at(j));
             leaves_.finish_keys(first, count, needs_k_ ? d_k_ : Matrix<T>{});
@@ -268,7 +268,7 @@ private:
                 write_rows(d_v_.from(first), count, at, head_.key_turning(call_.rotate_values),
                            Always{1}, head_.like_out(call_.d_v), first_new);
             }
-        }
+        });
         clear_up_to(end_of_sight(call_, head_.item, head_.end));
     }
 

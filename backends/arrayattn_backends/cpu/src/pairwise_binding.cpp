@@ -83,6 +83,28 @@ void read_visibility(Arguments& in, PairwiseCall& call) {
     if (call.first.data) call.stop = in.input("stop", {B, Nk}, Dtype::kInt32);
 }
 
+void read_live_tiles(Arguments& in, PairwiseCall& call) {
+    if (!in.has("live_starts")) return;
+    const Index height = in.integer("live_height", 1), rows = (call.shape.queries - 1) / height + 1;
+    const Index lists = call.shape.batch * call.shape.heads * rows, count = in.size("live_runs", 0);
+    // As results, they are sure to be contiguous.
+    const Array starts = in.result("live_starts", {lists + 1}, true, Dtype::kInt64);
+    const Array runs = in.result("live_runs", {count, 2}, true, Dtype::kInt64);
+    const LiveTiles live = call.live = {static_cast<const Index*>(starts.data),
+                                        static_cast<const Span*>(runs.data), height, rows};
+    in.require(live.starts[0] == 0 && live.starts[lists] == count &&
+                   std::is_sorted(live.starts, live.starts + lists + 1),
+               "live_starts", "does not divide the runs");
+    for (Index list = 0; list < lists; ++list) {
+        for (Index n = live.starts[list], end = 0; n < live.starts[list + 1]; ++n) {
+            const Span run = live.runs[n];
+            in.require(end <= run.begin && run.begin < run.end && run.end <= kFarthest, "live_runs",
+                       "is not in order");
+            end = run.end;
+        }
+    }
+}
+
 void read_dropout(Arguments& in, PairwiseCall& call) {
     if (!in.has("dropout_rate")) return;
     call.dropout_rate = in.real("dropout_rate");
@@ -132,6 +154,7 @@ void call_pairwise(Arguments& in) {
     call.bfloat16_products = in.flag("bfloat16_products") && has_bfloat16_products;
     call.wide_out = in.flag("wide_out") || backward;
     read_visibility(in, call);
+    read_live_tiles(in, call);
     read_dropout(in, call);
     read_times(in, call);
 

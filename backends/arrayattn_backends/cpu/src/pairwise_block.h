@@ -35,7 +35,8 @@ public:
 
     // Takes the next queries of the head's piece, from `first` on.
     void start(Index first) {
-        const Index left = head_.end - first;
+        runs_ = head_.runs_of(first);
+        const Index left = smaller(head_.end, runs_.end_query) - first;
         if (first > head_.begin || head_.call.first.data) allow_interruption();
         begin = first;
         count = smaller(left, kBlock<T>);
@@ -44,7 +45,9 @@ public:
         lanes = padded<T>(count);
         read_queries();
         measure_strips();
-        if (head_.call.mask.data) mask_.read(begin, count, head_.windows(begin, begin + count));
+        if (!head_.call.mask.data) return;
+        const Span window = head_.windows(begin, begin + count), hull = runs_.hull;
+        mask_.read(begin, count, {larger(window.begin, hull.begin), smaller(window.end, hull.end)});
     }
 
     // The query in a lane. Spare lanes repeat the last one, and see no key.
@@ -59,9 +62,16 @@ public:
     template <class Visit>
     void for_each_tile(Visit visit) const {
         int passed[kStrips<T>] = {};  // the spans of each strip that end before the tile
-        for (Index key = head_.begin_key, tiles = 0; key < head_.end_key; ++tiles) {
+        const auto key_from = head_.numbering();
+        const Span* run = runs_.first;
+        for (Index key = head_.begin_key, end = key, tiles = 0;; ++tiles) {
+            for (; key >= end; ++run) {
+                if (run == runs_.stop) return;
+                key = larger(key, key_from(run->begin));
+                end = smaller(head_.end_key, key_from(run->end));
+            }
             if (tiles % 4 == 3) allow_interruption();
-            Tile tile{key, head_.end_key, lanes, 0, 0, 0};
+            Tile tile{key, end, lanes, 0, 0, 0};
             for (Index lane = 0; lane < lanes; lane += kStrip<T>) {
                 const Strip& strip = strips_[lane / kStrip<T>];
                 int& next = passed[lane / kStrip<T>];
@@ -127,7 +137,7 @@ private:
         has_spoiled_queries = call.cotangent.data && !is_finite(q.rows, count);
         for (Index i = 0; has_spoiled_queries && i < count; ++i) {
             is_spoiled[i] = !is_finite(q.rows.from(i), 1);
-            if (is_spoiled[i]) q.rows.from(i).clear(1);
+            if (is_spoiled[i]) stand_in(q.rows.from(i), call.shape.width, call.program->softmax);
         }
         q.prepare_dots({0, lanes});
         if (call.cotangent.data) q.prepare_sums({0, lanes});
@@ -184,6 +194,7 @@ private:
 
     Head<T>& head_;
     DenseMask<T> mask_;
+    LiveRuns runs_;
     Strip strips_[kStrips<T>];
     alignas(64) Word<T> first_key_[kBlock<T>], key_count_[kBlock<T>];
 };

@@ -12,6 +12,18 @@ struct OperandArrays {
     Index radius;  // of a table of lags
 };
 
+// Positions, or keys by their numbers.
+struct Span {
+    Index begin, end;
+};
+
+// After skipping/live.py. Each row of `height` queries has runs of keys, and needs no others.
+struct LiveTiles {
+    const Index* starts;  // of each batch item's, head's and row's runs; null if there is no list
+    const Span* runs;
+    Index height, rows;
+};
+
 struct PairwiseCall {
     Shape shape;
     int threads;
@@ -25,6 +37,7 @@ struct PairwiseCall {
     Index query_start;
     Array query_starts;  // for each batch item instead
     Array first, stop;   // of each key's document
+    LiveTiles live;
     double dropout_rate;
     std::uint32_t dropout_threshold, seed[2];
     bool rotate_values, bfloat16_products;

@@ -24,7 +24,7 @@ public:
     T* const far_count;
     bool has_far_keys;
 
-    // By key number. Only keys in [begin_key, end_key) are seen, and only they are packed.
+    // By key number. Only keys in [begin_key, end_key) are seen, and only live chunks are packed.
     Index begin_key, end_key;
     Index* const position;
     const Tokens<T> k, v;
@@ -52,6 +52,7 @@ public:
           key_hashes(take<std::uint32_t>(scratch, c.dropout_rate ? c.shape.keys : 0)),
           is_spoiled(take<bool>(scratch, c.shape.keys)),
           lag_terms(take_bank<T>(scratch, *c.program, kLag, most_offsets(c))),
+          is_visited_(take<bool>(scratch, c.live.starts ? c.shape.keys / kChunk + 1 : 0)),
           allowed_before_(take<Index>(scratch, c.key_mask.data ? c.shape.keys + 1 : 0)),
           key_norm2_(take<T>(scratch, c.shape.keys + kLanes<T>)),
           spare_rows_(take<T>(scratch, kLanes<T> * larger(this->width, this->value_width))) {}
@@ -65,6 +66,31 @@ public:
         return position[tile.end - 1] - position[tile.begin] != tile.keys() - 1;
     }
 
+    // Gives the number of the first allowed key at or after a position.
+    struct Numbering {
+        Span span;
+        const Index* before;
+
+        Index operator()(Index p) const {
+            p = clamp(p, span.begin, span.end);
+            return before ? before[p] : p - span.begin;
+        }
+    };
+    Numbering numbering() const {
+        return {positions_, call.key_mask.data ? allowed_before_ : nullptr};
+    }
+
+    // Calls use(keys) for the packed keys, at most `Most` at a time.
+    template <Index Most, class Use>
+    ARRAYATTN_INLINE void for_each_chunk(Use use) const {
+        static_assert(kChunk % Most == 0);
+        for (Span some{begin_key, 0}; some.begin < end_key; some.begin = some.end) {
+            if (some.end > 0) allow_interruption();
+            some.end = smaller((some.begin | (Most - 1)) + 1, end_key);
+            if (!call.live.starts || is_visited_[some.begin / kChunk]) use(some);
+        }
+    }
+
     void take_piece(const Piece& piece) {
         this->look_at(piece);
         rule.set_head(piece.item, piece.head);
@@ -72,13 +98,15 @@ public:
         find_ranges(call.far_program ? cutoff() : -1);
         offsets = {0, 0};
         if (begin_key == end_key) return;
+        if (call.live.starts) mark_chunks();
         pack();
         fill_lags();
     }
 
 private:
-    static constexpr Index kMostPhases = 512;
+    static constexpr Index kMostPhases = 512, kChunk = 64;
 
+    bool* const is_visited_;  // for each chunk of keys, if there is a list
     Index* const allowed_before_;
     T *const key_norm2_, *const spare_rows_;
     Span positions_;  // in this piece's windows
@@ -137,17 +165,15 @@ private:
     void find_ranges(double cutoff) {
         const Index steps = cutoff < 0x1p42 ? Index(cutoff) : Index(1) << 42;
         const Index left = call.left, right = call.right, count = end - begin;
-        // The number of the first allowed key at or after a position.
-        const auto key_from = [span = positions_,
-                               before = call.key_mask.data ? allowed_before_ : nullptr](Index p) {
-            p = clamp(p, span.begin, span.end);
-            return before ? before[p] : p - span.begin;
-        };
+        const Numbering key_from = numbering();
+        LiveRuns runs{nullptr, nullptr, {0, INT64_MAX}, call.live.starts ? begin : end};
         Span seen{allowed_, 0};
         has_far_keys = false;
         for (Index i = 0, p = this->start + begin; i < count; ++i, ++p) {
             allow_interruption_at(i);
-            Index low = key_from(p - left), high = key_from(p + right + 1);
+            if (begin + i == runs.end_query) runs = this->runs_of(begin + i);
+            Index low = key_from(larger(p - left, runs.hull.begin));
+            Index high = larger(low, key_from(smaller(p + right + 1, runs.hull.end)));
             const Index in_window = high - low;
             if (cutoff >= 0 && call.key_times.data) {
                 // Written so that a NaN time has no far keys.
@@ -165,13 +191,26 @@ private:
         begin_key = smaller(seen.begin, seen.end), end_key = seen.end;
     }
 
+    void mark_chunks() const {
+        const Numbering key_from = numbering();
+        std::memset(is_visited_, 0, allowed_ / kChunk + 1);
+        for (Index query = begin; query < end;) {
+            const LiveRuns runs = this->runs_of(query);
+            for (const Span* run = runs.first; run < runs.stop; ++run) {
+                const Index first = key_from(run->begin), last = key_from(run->end) - 1;
+                for (Index n = first / kChunk; first <= last && n <= last / kChunk; ++n) {
+                    is_visited_[n] = true;
+                }
+            }
+            query = runs.end_query;
+        }
+    }
+
     void pack() {
         const Source<T> keys = this->keys(), values = this->values();
         const bool backward = call.cotangent.data;
         has_spoiled_keys = false;
-        for (Span some{begin_key, 0}; some.begin < end_key; some.begin = some.end) {
-            if (some.end > 0) allow_interruption();
-            some.end = smaller((some.begin | 63) + 1, end_key);
+        for_each_chunk<kChunk>([&](Span some) {
             const Listed at{position + some.begin};
             const Index count = some.end - some.begin;
             read_rows(keys, count, at, this->key_turning(), T(1), k.rows.from(some.begin));
@@ -187,7 +226,7 @@ private:
                 const Matrix<T> rows = k.rows.from(some.begin);
                 dot_rows(rows, rows, count, this->width, key_norm2_ + some.begin);
             }
-        }
+        });
         rule.hoist_tokens(kKey, shifted(key_terms, begin_key, 0), end_key - begin_key,
                           key_norm2_ + begin_key, [&](Index j) { return position[begin_key + j]; });
         for (Index j = begin_key; call.program->reads_time_lag && j < end_key; ++j) {
@@ -208,7 +247,11 @@ private:
         has_spoiled_keys = true;
         for (Index j = some.begin; j < some.end; ++j) {
             is_spoiled[j] = !are_finite(j, 1);
-            if (is_spoiled[j]) k.rows.from(j).clear(1), v.rows.from(j).clear(1);
+            if (!is_spoiled[j]) continue;
+            if (!is_finite(k.rows.from(j), 1)) {
+                stand_in(k.rows.from(j), call.shape.width, call.program->softmax);
+            }
+            v.rows.from(j).clear(1);
         }
     }
 

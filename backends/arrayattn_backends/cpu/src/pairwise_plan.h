@@ -23,6 +23,14 @@ struct Piece {
 // hold, it has a query, and its keys exist.
 Piece last_piece(const PairwiseCall&, Index item, Index head, Index begin, Index end);
 
+// The runs of positions that a query's row of tiles visits, in order. Without a list there is one.
+struct LiveRuns {
+    const Span *first, *stop;
+    Span hull;
+    Index end_query;  // of the row
+};
+LiveRuns live_runs(const PairwiseCall&, Index item, Index head, Index query);
+
 // One past the last position that any query before `end` may see; after the last query, all.
 Index end_of_sight(const PairwiseCall&, Index item, Index end);
 

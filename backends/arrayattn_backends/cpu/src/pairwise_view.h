@@ -54,10 +54,6 @@ bool has_few_queries(const PairwiseCall& call) {
     return call.shape.queries <= larger(1, kLanes<T> / 4);
 }
 
-struct Span {
-    Index begin, end;
-};
-
 template <class T>
 struct View : Piece {
     const PairwiseCall& call;
@@ -80,6 +76,7 @@ struct View : Piece {
         const Index low = clamp(start + from - call.left, first, stop);
         return {low, clamp(start + to + call.right, low, stop)};
     }
+    LiveRuns runs_of(Index query) const { return live_runs(call, item, head, query); }
     bool is_allowed(Index position) const {
         return !call.key_mask.data || element<unsigned char>(call.key_mask, item, position);
     }

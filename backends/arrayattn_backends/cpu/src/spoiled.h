@@ -22,6 +22,13 @@ ARRAYATTN_LOOP bool is_finite(Matrix<T> x, Index rows) {
     return !any_lane((sums[0] + sums[1] + sums[2] + sums[3]).raw != 0);
 }
 
+// Without a softmax, zeros would make a weight like q.k look hidden.
+template <class T>
+void stand_in(Matrix<T> token, Index width, bool softmax) {
+    token.clear(1);
+    for (Index c = 0; !softmax && c < width; ++c) token.data[c] = 1;
+}
+
 template <class T>
 bool is_zero(const T* row, Index width) {
     for (Index c = 0; c < width; c += kLanes<T>) {
