@@ -26,5 +26,5 @@ def run(task: str, out: str | None, resume: bool, quiet: bool, **options: Any) -
         out = f"runs/{task}{data}-{folder_name(settings.attention)}-seed{settings.seed}"
     model = prepared.finish(out, resume=resume)
     if is_first_process():
-        print_metrics(model.metrics)
+        print_metrics(model.metrics, model._keyed_by)
         print(f"The model, metrics.json and the plots are in {printable(out)}")

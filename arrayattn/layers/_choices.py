@@ -51,7 +51,9 @@ def with_own(layers: Layers, own: Layers | None) -> dict[str, type[Any]]:
     for name, layer in (own or {}).items():
         if not isinstance(name, str) or not _NAME.fullmatch(name):
             raise ValueError(f"a layer's name has letters, digits and hyphens, unlike {name!r}")
-        if name == KEEP or layers.get(name, layer) is not layer:
+        ours = layers.get(name, layer)
+        # Users' stored models may have the recurrences' names, which were free in earlier releases.
+        if name == KEEP or not (ours is layer or ours.causal_only):
             raise ValueError(f"the name {name!r} is taken: give your layer another")
         _check_layer(layer, layers)
     return {**layers, **(own or {})}

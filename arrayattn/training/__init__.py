@@ -1,4 +1,4 @@
-"""Train small Transformers with any mechanism, on text, series, forecasts and images."""
+"""Train small Transformers with any mechanism, on text, series, forecasts, images and recall."""
 
 from arrayattn._support.optional import needs_extra
 
@@ -6,6 +6,7 @@ with needs_extra("train"):
     from arrayattn.training._api import (
         train_forecast,
         train_images,
+        train_recall,
         train_series,
         train_text,
         training_step,
@@ -16,6 +17,7 @@ with needs_extra("train"):
     from arrayattn.training._tasks.classes import Prediction
     from arrayattn.training._tasks.forecast import Forecast, ForecastModel
     from arrayattn.training._tasks.images import ImageModel
+    from arrayattn.training._tasks.recall import RecallModel
     from arrayattn.training._tasks.series import SeriesModel
     from arrayattn.training._tasks.text import TextModel
 
@@ -26,6 +28,7 @@ __all__ = [
     "ImageModel",
     "InputError",
     "Prediction",
+    "RecallModel",
     "SeriesModel",
     "TextModel",
     "TrainingError",
@@ -33,6 +36,7 @@ __all__ = [
     "load",
     "train_forecast",
     "train_images",
+    "train_recall",
     "train_series",
     "train_text",
     "training_step",

@@ -16,6 +16,7 @@ from arrayattn.training._runs import Run
 from arrayattn.training._tasks import task_named
 from arrayattn.training._tasks.forecast import ForecastModel
 from arrayattn.training._tasks.images import ImageModel
+from arrayattn.training._tasks.recall import RecallModel
 from arrayattn.training._tasks.series import SeriesModel
 from arrayattn.training._tasks.text import TextModel
 
@@ -80,6 +81,11 @@ def train_images(
     `pixels` is `(count, height, width[, channels])`: integers to 255, or floats from 0 to 1.
     """
     return Run.of(ImageModel, train, test, options).finish(out, resume=resume)
+
+
+def train_recall(*, out: Folder | None = None, resume: bool = False, **options: Any) -> RecallModel:
+    """Train on multi-query associative recall, whose examples it makes itself."""
+    return Run.of(RecallModel, None, None, options).finish(out, resume=resume)
 
 
 def training_step(task: str, data: Any = None, **options: Any) -> Callable[[], float]:

@@ -1,34 +1,39 @@
-"""Several mechanisms on the same data, seeds and folds, summed up in one table and one plot."""
+"""Several mechanisms on the same data, seeds and folds, summed up in a table and figures."""
 
-import itertools
 import math
 import re
+import statistics
 import sys
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from itertools import groupby, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import stdtrit
 
 from arrayattn._support.terminal import printable
 from arrayattn.layers._choices import by_layer
-from arrayattn.training._data import listing
+from arrayattn.training._data import Array, listing
 from arrayattn.training._devices import is_first_process
-from arrayattn.training._errors import InputError
+from arrayattn.training._errors import InputError, TrainingError
+from arrayattn.training._figures import BASELINES, Outcome, comparison_figures
 from arrayattn.training._folders import METRICS, Folder, RunFolder, write_atomically
 from arrayattn.training._model import AnyModel, Metrics
 from arrayattn.training._plans import Plan
-from arrayattn.training._plots import length_plot, score_plot
+from arrayattn.training._plots import FORMATS, rendered
 from arrayattn.training._reports import as_csv
 from arrayattn.training._runs import Run
 from arrayattn.training._tasks import task_named
 
-TABLE, PLOT = "comparison.csv", "comparison.png"
+TABLE, RATES = "comparison.csv", "learning_rates.csv"
 
 _REPEATS = 3
-_BASELINES = ("persistence_", "seasonal_", "mean_")
-_MEASURES = ("test_", "swapped_bits", "swapped_perplexity", "accuracy_", *_BASELINES)
+_VALIDATION = 0.1  # the share that chooses a learning rate, unless one is given
+_COSTS = ("tokens_per_second", "peak_memory")  # older runs lack them
+_MEASURES = ("test_", "swapped_bits", "swapped_perplexity", "accuracy_", *BASELINES)
 
 
 class ComparisonRow(NamedTuple):
@@ -43,6 +48,22 @@ class ComparisonRow(NamedTuple):
     difference_spread: float | None
     parameters: int
     train_seconds: float
+    difference_low: float | None = None  # a 95% confidence interval over the seeds; None for one
+    difference_high: float | None = None
+    tokens_per_second: int | None = None
+    peak_memory: int | None = None  # bytes
+    learning_rates: tuple[float, ...] = ()  # one, unless the folds chose differently
+
+
+class _Trial(NamedTuple):
+    attention: str
+    seed: int
+    split: str
+    rate: float | None = None  # one of several to choose from
+
+    def folder(self, out: Folder) -> Path:
+        rate = f"rate{self.rate}" if self.rate else ""
+        return Path(out, folder_name(self.attention), rate, f"seed{self.seed}{self.split}")
 
 
 def compare(
@@ -54,22 +75,37 @@ def compare(
     attention: Sequence[str] | None = None,
     seeds: Sequence[int] | None = None,
     folds: int | None = None,
+    learning_rates: Sequence[float] | None = None,
+    figures: str | Sequence[str] | None = None,
     **options: Any,
 ) -> list[ComparisonRow]:
     """Train each mechanism with each seed on each fold, in a folder of its own under `out`.
 
     With neither `seeds` nor `folds` there are three seeds, or three folds if there is no test
     data. Finished runs are skipped and unfinished ones resume. `options` are those of training.
+
+    Args:
+        learning_rates: in each fold, each mechanism tries these with the first seed, and keeps the
+            one with the lowest validation loss.
+        figures: "pdf", "svg" or both, beside PNG.
     """
-    model_type = task_named(task)
+    model_type, rates = task_named(task), list(learning_rates or [])
+    formats = ["png", *([figures] if isinstance(figures, str) else figures or [])]
+    if unknown := [kind for kind in formats if kind not in FORMATS]:
+        raise InputError(f"figures come as {', '.join(FORMATS)}, not {unknown[0]!r}")
+    if rates and ("learning_rate" in options or options.get("validation") == 0):
+        raise InputError("learning_rates takes the place of learning_rate, and needs validation")
+    options = {"validation": _VALIDATION} | options if rates else options
     plan = Plan.of(model_type, options)
     usual = [model_type._baseline[0], *(plan.plugins.sources or model_type._baseline[1:])]
     mechanisms = [attention] if isinstance(attention, str) else list(attention or usual)
     plan.warn_of_idle_plugins(mechanisms)
     if "seed" in options:
         raise InputError("a comparison takes seeds, not seed")
-    for name, values in (("attention", map(folder_name, mechanisms)), ("seeds", seeds or [])):
-        _check_distinct(name, values)
+    _check_distinct("attention", map(folder_name, mechanisms))
+    _check_distinct("seeds", seeds or [])
+    rates = [plan.settings(learning_rate=rate).learning_rate for rate in rates]
+    _check_distinct("learning_rates", rates)
     dataset = plan.read(train, test)
     chosen_split = {"test_share", "fold"} & set(options)
     if dataset.test is not None and (folds is not None or chosen_split):
@@ -83,38 +119,74 @@ def compare(
         # A forecast learns from earlier rows only, so its first part is never tested.
         share = 1 / (folds + (task == "forecast"))
         splits = {f"-fold{fold}": {"fold": fold, "test_share": share} for fold in range(folds)}
-    repeats = list(itertools.product(seeds or range(1 if folds else _REPEATS), splits))
+    seeds = seeds or range(1 if folds else _REPEATS)
 
-    def build(mechanism: str, seed: int, split: str) -> Run[AnyModel]:
-        settings = plan.settings(attention=mechanism, seed=seed, **splits[split])
+    def build(trial: _Trial) -> Run[AnyModel]:
+        changes = splits[trial.split] | ({"learning_rate": trial.rate} if trial.rate else {})
+        settings = plan.settings(attention=trial.attention, seed=trial.seed, **changes)
         return Run(plan, dataset, settings, folded=bool(folds))
 
-    def folder_of(mechanism: str, seed: int, split: str) -> Path:
-        return Path(out, folder_name(mechanism), f"seed{seed}{split}")
+    @cache
+    def finish(trial: _Trial) -> Outcome:
+        run, folder = build(trial), trial.folder(out)
+        run.title += f", rate {trial.rate:g}" if trial.rate else ""
+        numbers = _numbers(run.finish(folder, resume=True).metrics, folder / METRICS)
+        return Outcome(numbers, run.trainer.losses.numpy(), run.settings.learning_rate)
 
     # A slip in a later mechanism, fold or seed should not cost the time of those before it.
-    positions = {
-        x: _positions(build(x, *repeats[0]), [folder_of(x, *repeat) for repeat in repeats])
-        for x in mechanisms
-    }
+    positions = {}
+    choices: list[float | None] = [*rates] or [None]
+    for mechanism in mechanisms:
+        trials = [_Trial(*x) for x in product([mechanism], seeds, splits, choices)]
+        positions[mechanism] = _positions(build(trials[0]), [x.folder(out) for x in trials])
     for split in list(splits)[1:]:
-        build(mechanisms[0], repeats[0][0], split)
-    for seed in seeds or []:
+        build(_Trial(mechanisms[0], seeds[0], split))
+    for seed in seeds:
         plan.settings(seed=seed)
-    results: dict[str, list[Metrics]] = {mechanism: [] for mechanism in mechanisms}
-    for (seed, split), mechanism in itertools.product(repeats, mechanisms):
-        folder = folder_of(mechanism, seed, split)
-        metrics = build(mechanism, seed, split).finish(folder, resume=True).metrics
-        results[mechanism].append(_numbers(metrics, folder / METRICS))
 
-    scores = _shared_scores(results)
-    rows = _rows(results, scores)
+    tried = [_Trial(*x) for x in product(mechanisms, seeds[:1], splits, rates)]
+    losses = {trial: _validation_loss(finish, trial) for trial in tried}
+    best = _best_rates(losses)
+    outcomes: dict[str, list[Outcome]] = {mechanism: [] for mechanism in mechanisms}
+    for seed, split, name in product(seeds, splits, mechanisms):
+        outcomes[name].append(finish(_Trial(name, seed, split, best.get((name, split)))))
+
+    scores = _shared_scores({name: [run.metrics for run in x] for name, x in outcomes.items()})
+    rows = _rows(outcomes, scores, len(seeds))
     if is_first_process():
-        table = ([*row, positions[row.attention]] for row in rows)
-        write_atomically(Path(out, TABLE), as_csv([*ComparisonRow._fields, "positions"], table))
-        title = f"{Path(dataset.train.name).name}, {len(repeats)} × {len(mechanisms)} runs"
-        write_atomically(Path(out, PLOT), _plot(scores, title))
+        write_atomically(Path(out, TABLE), _table(rows, positions))
+        if rates:
+            header = ["attention", "fold", "learning_rate", "validation_loss", "chosen"]
+            listed = (
+                [name, splits[split].get("fold"), rate, loss, rate == best[name, split]]
+                for (name, _, split, rate), loss in losses.items()
+            )
+            write_atomically(Path(out, RATES), as_csv(header, listed))
+        for name, figure in comparison_figures(outcomes, scores, dataset):
+            for kind in dict.fromkeys(formats):
+                write_atomically(Path(out, f"{name}.{kind}"), rendered(figure, kind))
     return rows
+
+
+def _validation_loss(finish: Callable[[_Trial], Outcome], trial: _Trial) -> float:
+    """The lowest of a run. One that diverges has lost, and the others go on."""
+    try:
+        losses = finish(trial).losses[:, 1]
+    except TrainingError as error:
+        warnings.warn(f"{trial.attention} diverged at rate {trial.rate:g}: {error}", stacklevel=2)
+        return math.inf
+    return float(np.nan_to_num(losses, nan=math.inf, posinf=math.inf).min())
+
+
+def _best_rates(losses: dict[_Trial, float]) -> dict[tuple[str, str], float | None]:
+    """By mechanism and fold: one fold's validation data is another's test data."""
+    best = {}
+    for (name, split), trials in groupby(losses, lambda x: (x.attention, x.split)):
+        winner = min(trials, key=losses.__getitem__)
+        if losses[winner] == math.inf:
+            raise TrainingError(f"{name} diverged at every learning rate: try lower ones")
+        best[name, split] = winner.rate
+    return best
 
 
 def folder_name(attention: str) -> str:
@@ -151,7 +223,13 @@ def _check_distinct(name: str, values: Iterable[object]) -> None:
 
 def _numbers(metrics: Metrics, file: Path) -> Metrics:
     """What a comparison uses. A measure keyed by length becomes one for each length."""
-    found = {name: metrics[name] for name in ("parameters", "train_seconds")}
+    found = {
+        name: metrics[name] for name in ("parameters", "train_seconds", *_COSTS) if name in metrics
+    }
+    if isinstance(by_position := metrics.get("by_position"), dict):
+        for key, x in by_position.items():
+            if isinstance(x, dict) and x.get("loss") is not None:
+                found[f"loss_by_position@{key}"] = x["loss"]
     for name, value in metrics.items():
         if name.startswith(_MEASURES):
             for key, number in value.items() if isinstance(value, dict) else [("", value)]:
@@ -182,14 +260,18 @@ def _shared_scores(results: dict[str, list[Metrics]]) -> dict[str, dict[str, lis
 
 
 def _rows(
-    results: dict[str, list[Metrics]], scores: dict[str, dict[str, list[float]]]
+    outcomes: dict[str, list[Outcome]], scores: dict[str, dict[str, list[float]]], seeds: int
 ) -> list[ComparisonRow]:
     first = next(iter(scores))
     rows = []
-    for metric, mechanism in itertools.product(scores[first], scores):
-        values, runs = np.array(scores[mechanism][metric]), results[mechanism]
+    for metric, mechanism in product(scores[first], scores):
+        values, runs = np.array(scores[mechanism][metric]), [x.metrics for x in outcomes[mechanism]]
         differences = values - scores[first][metric]
         paired, repeated = mechanism != first, len(runs) > 1
+        # A seed's folds share their data, so together they count as one observation.
+        by_seed = differences.reshape(seeds, -1).mean(axis=1)
+        low, high = _interval(by_seed) if paired and seeds > 1 else (None, None)
+        speeds, peaks = ([run[name] for run in runs if name in run] for name in _COSTS)
         rows.append(
             ComparisonRow(
                 metric=metric,
@@ -201,29 +283,22 @@ def _rows(
                 difference_spread=float(differences.std(ddof=1)) if paired and repeated else None,
                 parameters=runs[0]["parameters"],
                 train_seconds=round(float(np.mean([run["train_seconds"] for run in runs])), 1),
+                difference_low=low,
+                difference_high=high,
+                tokens_per_second=round(statistics.median(speeds)) if speeds else None,
+                peak_memory=max(peaks, default=None),
+                learning_rates=tuple(sorted({x.learning_rate for x in outcomes[mechanism]})),
             )
         )
     return rows
 
 
-def _plot(scores: dict[str, dict[str, list[float]]], title: str) -> bytes:
-    first = next(iter(scores.values()))
-    lengths = [
-        x[1] for name in first if (x := re.fullmatch(r"test_bits_per_byte@([1-9]\d{0,8})", name))
-    ]
-    if lengths:
-        by_length = {
-            mechanism: {n: found[f"test_bits_per_byte@{n}"] for n in lengths}
-            for mechanism, found in scores.items()
-        }
-        return length_plot(by_length, title)
-    # A baseline is one more row beside the models, on the axes of the same measure.
-    rows = {
-        mechanism: {name: x for name, x in found.items() if not name.startswith(_BASELINES)}
-        for mechanism, found in scores.items()
-    }
-    for name, values in first.items():
-        if name.startswith(_BASELINES):
-            baseline, _, measure = name.partition("_")
-            rows.setdefault(f"({baseline})", {})[f"test_{measure}"] = values
-    return score_plot(rows if any(rows[name] for name in scores) else scores, title)
+def _interval(values: Array) -> tuple[float, float]:
+    """Student's 95% interval for their mean."""
+    reach = stdtrit(len(values) - 1, 0.975) * values.std(ddof=1) / math.sqrt(len(values))
+    return float(values.mean() - reach), float(values.mean() + reach)
+
+
+def _table(rows: list[ComparisonRow], positions: dict[str, str]) -> str:
+    listed = ([*x[:-1], " ".join(map(str, x.learning_rates)), positions[x.attention]] for x in rows)
+    return as_csv([*ComparisonRow._fields, "positions"], listed)

@@ -19,12 +19,14 @@ from torch.nn.parallel import DistributedDataParallel
 from arrayattn.training._data import Array, spread
 from arrayattn.training._devices import World, pick_dtype
 from arrayattn.training._errors import InputError, TrainingError, needs_memory
+from arrayattn.training._memory import PeakMemory
 from arrayattn.training._model import AnyModel, Batch, Examples, in_groups
 from arrayattn.training._optimiser import clip_gradients, learning_rate, make_optimiser
 from arrayattn.training._settings import MAX_STEPS
 
 _VALIDATIONS = 20  # in a run
 _VALIDATION_TOKENS = 65_536
+_SAMPLED_BATCHES = 32  # for the costs of a step, since examples may differ in length
 _LESS_MEMORY = "--accumulate N takes the same batch in N parts, or make the examples shorter"
 _ORDER, _JITTER, _DROPOUT = range(3)  # independent random streams
 
@@ -130,6 +132,31 @@ class Trainer:
         self.scaler.step(self.optimiser)
         self.scaler.update()
         return mean_loss
+
+    def costs(self) -> dict[str, int]:
+        """A finished run's tokens a second, less padding, and the bytes that a step holds."""
+        tokens, largest = [], self.batch(0)
+        for batch in map(self.batch, map(int, spread(self.steps, _SAMPLED_BATCHES))):
+            x, mask = batch.inputs.x, batch.inputs.key_mask
+            shape = x.shape[: 2 + self.network.layout.pairs]
+            tokens.append(math.prod(shape) if mask is None else int(mask.sum()))
+            largest = batch if x.numel() > largest.inputs.x.numel() else largest
+        rows, device = self._own_rows[-1], self.network.device
+        weights = [p for p in self.network.parameters() if p.requires_grad]
+        held = [weights, *(list(moments.values()) for moments in self.optimiser.state.values())]
+        with (
+            torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
+            needs_memory("measuring a step", _LESS_MEMORY),
+            PeakMemory(held) as memory,
+        ):
+            with self.autocast():
+                outputs, penalty = self.network.train()(largest.inputs.rows(rows))
+            loss = self.model._loss(outputs, largest.targets[rows].to(device)) + penalty.sum()
+            # Not `backward`, for which the other processes would have to come along.
+            torch.autograd.grad(loss, weights, allow_unused=True)
+        self.network.eval()
+        rate = round(np.mean(tokens) * self.steps / max(self.seconds, 1e-9))
+        return {"tokens_per_second": rate, "peak_memory": memory.peak}
 
     def _validate(self) -> None:
         if self.validation is None or self.world.rank != 0:

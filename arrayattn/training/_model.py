@@ -60,6 +60,7 @@ class Model(ABC, Generic[S, P, D]):
     network: Transformer
     metrics: Metrics
     _baseline: ClassVar[tuple[str, ...]]  # what a comparison holds by default
+    _keyed_by: ClassVar[str] = "length"  # what a metric has one value for each of
     _settings_type: type[S]
     _preparation_type: type[P]
 

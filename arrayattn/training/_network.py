@@ -28,7 +28,7 @@ class Layout(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    x: Tensor  # (B, N) indices or (B, N, features); (B, 2, N) for pairs
+    x: Tensor  # (B, N) indices or (B, N, features); (B, 2, N) for pairs; (B, N, 2) indices add up
     key_mask: Tensor | None = None  # (B, N) or (B, 2, N); False is padding
     times: Array | None = None  # (B, N) float64, with gaps near 1; NumPy, since MPS has no float64
     segments: Tensor | None = None  # (B, N); a new document starts wherever the value changes
@@ -132,9 +132,10 @@ class Transformer(nn.Module):
 
     def _embed(self, inputs: Inputs, start: int) -> Tensor:
         x = self.embedding(inputs.x).float()
+        x = x.sum(dim=2) if x.ndim == 4 else x
         stop = start + x.shape[1]
         self.check_length(stop)
-        places = slice(None) if inputs.segments is None else _places_in_documents(inputs.segments)
+        places = slice(None) if inputs.segments is None else places_in_documents(inputs.segments)
         if self.positions == "learned":
             x = x + self.position_table[start:stop][places]
         elif self.positions == "sinusoidal":
@@ -202,7 +203,7 @@ def _check_size(settings: Settings, mechanisms: Sequence[Mechanism], layout: Lay
         raise InputError(f"the model would have {weights:,} weights; the limit is {MAX_WEIGHTS:,}")
 
 
-def _places_in_documents(segments: Tensor) -> Tensor:
+def places_in_documents(segments: Tensor) -> Tensor:
     places = torch.arange(segments.shape[1], device=segments.device)
     begins = segments.diff(dim=1, prepend=segments[:, :1]) != 0
     return places - (places * begins).cummax(dim=1).values

@@ -16,7 +16,8 @@ from arrayattn.training._loading import load
 from arrayattn.training._model import AnyModel
 from arrayattn.training._settings import Runtime, Settings, checked
 
-_FIXED = ("layers", "width", "heads", "expansion", "head_width", "tokens")  # by a starting run
+# A run to start from settles these.
+_FIXED = ("layers", "width", "heads", "expansion", "head_width", "tokens", "vocabulary", "shift")
 
 
 class Start(NamedTuple):

@@ -22,7 +22,7 @@ from rich.text import Text
 from arrayattn._support.terminal import printable
 from arrayattn.training._readers.cells import is_number
 
-_NESTED = {"channels": "channel", "by_step": "step"}
+_NESTED = {"channels": "channel", "by_step": "step", "by_position": "position"}
 _STEPS_SHOWN = 12
 
 
@@ -60,9 +60,9 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: 
     console.print(table)
 
 
-def print_metrics(metrics: Mapping[str, Any]) -> None:
-    """Those keyed by length, by channel or by step go in tables of their own."""
-    tables: dict[str, dict[str, Any]] = {"channel": {}, "step": {}, "length": {}}
+def print_metrics(metrics: Mapping[str, Any], keyed_by: str = "length") -> None:
+    """Those keyed by length or the like, or by channel, step or position, get their own tables."""
+    tables: dict[str, dict[str, Any]] = {x: {} for x in (*_NESTED.values(), keyed_by)}
     plain = []
     for name, value in metrics.items():
         if not isinstance(value, dict):
@@ -70,7 +70,7 @@ def print_metrics(metrics: Mapping[str, Any]) -> None:
         elif name in _NESTED:
             tables[_NESTED[name]] = {key: x for key, x in value.items() if isinstance(x, dict)}
         else:
-            tables["length"][name] = value
+            tables[keyed_by][name] = value
     print_table(["metric", "value"], plain)
     steps = list(tables["step"].items())  # one step would repeat the totals
     shown = np.linspace(0, len(steps) - 1, min(len(steps), _STEPS_SHOWN) * (len(steps) > 1))

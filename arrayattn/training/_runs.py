@@ -169,6 +169,7 @@ class Run(Generic[M]):
             "steps": trainer.steps,
             "parameters": sum(p.numel() for p in self.model.network.parameters()),
             "train_seconds": round(trainer.seconds, 3),
+            **trainer.costs(),
             "device": self.model.network.device.type,
             "paths": self.paths,
         }

@@ -99,4 +99,10 @@ images() {
         softmax scaled --seeds 0 1 --out runs/images
 }
 
+recall() {
+    arrayattn compare recall --quiet --device cpu --plugin "$here/recurrences.py" \
+        --attention delta softmax additive --steps 2000 --learning-rates 0.01 0.02 0.04 \
+        --seeds 0 1 2 --figures pdf svg --out runs/recall
+}
+
 for stage in "$@"; do "$stage"; done

@@ -67,6 +67,10 @@ def test_a_users_layer_cannot_take_a_name_that_means_something_else(name):
         with_own(LAYERS, {name: SoftmaxAttention})
 
 
+def test_a_users_layer_may_keep_a_name_that_a_recurrence_has_since_got():
+    assert with_own(LAYERS, {"gla": SoftmaxAttention})["gla"] is SoftmaxAttention
+
+
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
 def test_a_plugins_layers_are_named_take_their_options_and_pickle(tmp_path, encoding, newline):
     path = tmp_path / "torch.py"  # which must not hide the package

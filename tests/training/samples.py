@@ -142,7 +142,8 @@ def same_weights(one, other):
 
 
 def timeless(metrics):
-    return {name: value for name, value in metrics.items() if name != "train_seconds"}
+    timed = ("train_seconds", "tokens_per_second")
+    return {name: value for name, value in metrics.items() if name not in timed}
 
 
 def table(text):

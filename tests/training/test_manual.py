@@ -23,7 +23,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 MANUAL = "".join((DOCS / name).read_text("utf-8") for name in ("training.md", "training-files.md"))
 
 # Later options win, so these shrink a command. A preset's tokenizer would need a download.
-SHRINK = f"{SMALL_FLAGS} --steps 1 --layers 1 --eval-limit 64"
+SHRINK = f"{SMALL_FLAGS} --steps 1 --layers 1"
 SHRINK_TEXT = "--tokens bytes --length 8 --head-width 8"
 
 
@@ -59,6 +59,7 @@ def test_commands(command, no_plots):
         words = shlex.split(line.replace("RUN", "runs/one"))
         if words[0] in ("train", "compare"):
             words += SHRINK.split() + SHRINK_TEXT.split() * (words[1] == "text")
+            words += ["--pairs", "2"] if words[1] == "recall" else ["--eval-limit", "64"]
             words += ["--out", str(number)] * ("--out" not in words)
         assert command(words)
 

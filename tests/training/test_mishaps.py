@@ -29,7 +29,7 @@ from tests.training.samples import (
     write_ts,
 )
 
-every_task = pytest.mark.parametrize("task", TASKS)
+every_task = pytest.mark.parametrize("task", FILES)
 OPTIONS = {
     "text": "--length 8 --eval-lengths 8 --eval-limit 64",
     "series": "",
@@ -42,7 +42,7 @@ OPTIONS = {
 def no_plots_at_all():
     with (
         without_plots(),
-        mock.patch("arrayattn.training._comparison._plot", return_value=b""),
+        mock.patch("arrayattn.training._comparison.comparison_figures", return_value=[]),
     ):
         yield
 
@@ -58,7 +58,7 @@ def trainers(task, data, out="new"):
 def trained(tmp_path_factory):
     """For each task, its file and a finished run, which tests must not change."""
     root, runs = tmp_path_factory.mktemp("trained"), {}
-    for task in TASKS:
+    for task in FILES:
         data = FILES[task](root)
         assert main(trainers(task, data, root / task)[0].split()) == 0
         runs[task] = data, root / task / "linear" / "seed0"

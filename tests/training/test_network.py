@@ -234,7 +234,7 @@ def test_memory_does_not_grow_over_steps(attention):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", ["text", "series", "forecast", "images"])
 def test_on_a_gpu(task):
     if not (torch.cuda.is_available() or torch.backends.mps.is_available()):
         pytest.skip("torch finds no GPU")

@@ -1,9 +1,10 @@
-"""The four tasks. Each file has a task's settings, batches, metrics and predictions."""
+"""The tasks. Each file has a task's settings, batches, metrics and predictions."""
 
 from arrayattn.training._errors import InputError
 from arrayattn.training._model import AnyModel
 from arrayattn.training._tasks.forecast import ForecastModel
 from arrayattn.training._tasks.images import ImageModel
+from arrayattn.training._tasks.recall import RecallModel
 from arrayattn.training._tasks.series import SeriesModel
 from arrayattn.training._tasks.text import TextModel
 
@@ -12,6 +13,7 @@ TASKS: dict[str, type[AnyModel]] = {
     "series": SeriesModel,
     "forecast": ForecastModel,
     "images": ImageModel,
+    "recall": RecallModel,
 }
 
 

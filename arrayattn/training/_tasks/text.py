@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 import arrayattn as aa
 from arrayattn.layers._choices import Layers
@@ -18,7 +19,7 @@ from arrayattn.training._data import MAX_LENGTH, Array, Corpus, is_path, listing
 from arrayattn.training._data.embedded import python_reference
 from arrayattn.training._errors import InputError
 from arrayattn.training._model import UNSCORED, Batch, Examples, Metrics, Model, in_groups
-from arrayattn.training._network import Inputs, Layout
+from arrayattn.training._network import Inputs, Layout, places_in_documents
 from arrayattn.training._readers.text import read_corpus
 from arrayattn.training._settings import Record, Settings, checked
 from arrayattn.training._tokens import Vocabulary, fetch_tokenizer
@@ -230,17 +231,24 @@ class TextModel(Model[TextSettings, TextPreparation, Corpus]):
             if not (targets := targets[targets != UNSCORED]).size:
                 raise InputError(f"{data.name} has no document of more than one token")
             size = int(self._vocabulary.sizes[targets].sum())
-            nats = {str(n): self._nats(blocks, documents, n) for n in settings.lengths}
+            losses = {str(n): self._nats(blocks, documents, n) for n in settings.lengths}
+            nats = {n: float(x.sum()) for n, x in losses.items()}
+            if name == "test":
+                by_position = _by_position(losses[str(longest)], _batch(blocks, documents))
             metrics[f"{name}_bits_per_byte"] = {n: x / math.log(2) / size for n, x in nats.items()}
             with np.errstate(over="ignore"):  # an infinite result is reported as null
                 metrics[f"{name}_perplexity"] = {
                     n: float(np.exp(x / targets.size)) for n, x in nats.items()
                 }
-        return metrics | {"scored_tokens": targets.size, "scored_bytes": size}
+        return metrics | {
+            "by_position": by_position,
+            "scored_tokens": targets.size,
+            "scored_bytes": size,
+        }
 
-    def _nats(self, blocks: Array, documents: Array | None, length: int) -> float:
-        """The summed loss, with each block cut into windows that start without context."""
-        total = 0.0
+    def _nats(self, blocks: Array, documents: Array | None, length: int) -> Array:
+        """Each target's loss, with the blocks cut into windows that start without context."""
+        nats = np.zeros(blocks[:, 1:].shape)
         rows = max(1, _LOGITS_AT_ONCE // len(self._vocabulary))
         for start in range(0, blocks.shape[1] - 1, length):
             for indices in in_groups(np.arange(len(blocks)), length):
@@ -249,8 +257,22 @@ class TextModel(Model[TextSettings, TextPreparation, Corpus]):
                 features, _ = self.network.features(batch.inputs)
                 targets = batch.targets.flatten().to(features.device)
                 parts = zip(features.flatten(0, 1).split(rows), targets.split(rows), strict=True)
-                total += sum(self._loss(self.network.head(x), y).item() for x, y in parts)
-        return total
+                each = [cross_entropy(self.network.head(x), y, reduction="none") for x, y in parts]
+                found = torch.cat(each).view_as(batch.targets).cpu()
+                nats[indices, start : start + length] = found.numpy()
+        return nats
+
+
+def _by_position(nats: Array, batch: Batch) -> Metrics:
+    """The mean loss by the tokens of context in the document: 1, 2, 3 to 4, 5 to 8 and so on."""
+    segments, scored = batch.inputs.segments, (batch.targets != UNSCORED).numpy()
+    places = np.arange(nats.shape[1]) if segments is None else places_in_documents(segments).numpy()
+    ends = np.minimum(2 ** np.ceil(np.log2(places + 1)).astype(int), nats.shape[1])
+    ends, nats = np.broadcast_to(ends, nats.shape)[scored], nats[scored]
+    return {
+        str(end): {"loss": float(nats[ends == end].mean()), "tokens": int((ends == end).sum())}
+        for end in np.unique(ends)
+    }
 
 
 def _windows(
