@@ -110,7 +110,8 @@ def test_gpt2_with_sc_rfa(run):
     tiny("llama", vocab_size=384, initializer_range=0.02).save_pretrained("model")
     transformers.ByT5Tokenizer().save_pretrained("model")
     losses = run(name="model", steps=20, length=16, long=32)
-    assert losses["stock"] != losses["sc-rfa"]
+    assert len(set(losses.values())) == 3
+    assert losses["blend"][0] == pytest.approx(losses["stock"][0], abs=1e-5)
     assert all(after < before - 0.05 for before, after, _ in losses.values())
 
 
