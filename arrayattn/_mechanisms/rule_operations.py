@@ -1,18 +1,23 @@
 """The operations of users' rules."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
 
 from arrayattn._calls.cache import Cache
 from arrayattn._calls.call import Call, Results
 from arrayattn._engines.arrays import cast, working_dtype
 from arrayattn._mechanisms import spans
 from arrayattn._mechanisms.pairwise import Layout, PairwiseOperation
+from arrayattn._routing.dispatch import NUMPY
 from arrayattn._rules.differences import SIDES, SUM_PARTS, low_part, sum_part
 from arrayattn._rules.recording import across_gaps, formula_of, from_text, operands_of
 from arrayattn_backends.formulas.graph import Formula
 from arrayattn_backends.problems import Array, Attended, Cotangents, Gradients, Pairwise
-from arrayattn_backends.protocols import Arrays
-from arrayattn_backends.spoiled import finite_part
+from arrayattn_backends.protocols import Arrays, Backend
+from arrayattn_backends.spoiled import finite_part, is_at_hand
 
 
 @dataclass(frozen=True)
@@ -56,7 +61,11 @@ class RuleInParts(Rule):
                 low = finite_part(xp, x - xp.astype(high, x.dtype))
                 found[low_part(name)] = xp.astype(low, high.dtype)
         for name in self._spans:
-            found |= _span_parts(call, problem, name, arrays[name], ordinary, cache)
+            parts = partial(_span_parts, name=name, ordinary=ordinary, cache=cache)
+            if cache is None:
+                found |= _on_host_if_quicker(call, parts, problem, arrays[name])
+            else:
+                found |= parts(backend, problem, arrays[name])
         return problem._replace(formula=formula, operands=tuple(found[name] for name in names))
 
     def _engine_gradients(
@@ -75,23 +84,51 @@ class RuleInParts(Rule):
         for name, both in highs.items():
             if found.keys() & both:
                 sides = (found.pop(x, None) for x in both)
-                found[name] = spans.terms_gradient(call.backend, problem, arrays[name], *sides)
+                gradient = partial(_span_gradient, name=name)
+                found |= _on_host_if_quicker(call, gradient, problem, arrays[name], *sides)
         return found
 
 
-def _span_parts(
-    call: Call, problem: Pairwise, name: str, terms: Array, ordinary: bool, cache: Cache | None
+def _on_host_if_quicker(
+    call: Call, work: Callable[..., Arrays], problem: Pairwise, *arrays: Array | None
 ) -> Arrays:
-    backend, start, q = call.backend, problem.query_start, problem.q
+    """`work(backend, problem, *arrays)`, by NumPy where torch's small operations would show."""
+    backend, q = call.backend, problem.q
+    is_plain = problem.segments is None and isinstance(problem.query_start, int)
+    if backend.name == "torch" and call.impl != "traced" and is_plain and is_at_hand(backend, q):
+        given = (problem.key_mask, *arrays)
+        copies = [x if x is None else backend.host_copy(x) for x in given]
+        if all(x is None or y is not None for x, y in zip(given, copies, strict=True)):
+            like = np.empty((*q.shape[:3], 0), np.float64 if q.dtype.itemsize == 8 else np.float32)
+            with np.errstate(all="ignore"):
+                found = work(NUMPY, problem._replace(q=like, key_mask=copies[0]), *copies[1:])
+            return {name: backend.xp.asarray(x, device=q.device) for name, x in found.items()}
+    return work(backend, problem, *arrays)
+
+
+def _span_gradient(backend: Backend, problem: Pairwise, *arrays: Array, name: str) -> Arrays:
+    return {name: spans.terms_gradient(backend, problem, *arrays)}
+
+
+def _span_parts(
+    backend: Backend,
+    problem: Pairwise,
+    terms: Array,
+    name: str,
+    ordinary: bool,
+    cache: Cache | None,
+) -> Arrays:
+    start, q = problem.query_start, problem.q
     if cache is None:
         at_keys = spans.sum_parts(backend, problem, terms, ordinary)
     else:
         at_keys = spans.continued_parts(backend, problem, terms, cache, name)
-    if backend.owns(start):  # so that both sides' gradients come for each batch item
-        at_keys = backend.xp.broadcast_to(at_keys, (q.shape[0], *at_keys.shape[1:]))
-    at_queries = spans.at_positions(backend, at_keys, start, q.shape[2])
-    return {
-        sum_part(name, side, part): x[..., place]
-        for side, x in zip(SIDES, (at_queries, at_keys), strict=True)
-        for place, part in enumerate(SUM_PARTS[: x.shape[3]])
-    }
+    found = {}
+    for part, x in zip(SUM_PARTS, at_keys, strict=False):
+        if backend.owns(start):  # so that both sides' gradients come for each batch item
+            x = backend.xp.broadcast_to(x, (q.shape[0], *x.shape[1:]))
+        found[sum_part(name, "key", part)] = own = x[..., 0]
+        if not isinstance(start, int) or (start, q.shape[2]) != (0, x.shape[2]):
+            own = spans.at_positions(backend, x, start, q.shape[2])[..., 0]
+        found[sum_part(name, "query", part)] = own
+    return found

@@ -19,8 +19,8 @@ def known_ordinary(backend: Backend, terms: Array) -> bool:
     """Whether all are of ordinary size. False unless their values are at hand."""
     if not is_at_hand(backend, terms) or 0 in terms.shape:
         return False
-    largest = backend.host_copy(backend.xp.max(backend.xp.abs(terms)))
-    return largest is not None and bool(largest <= _LARGEST)
+    host = backend.host_copy(terms)
+    return host is not None and float(abs(host).max()) <= _LARGEST
 
 
 def _real(backend: Backend, terms: Array, key_mask: Array | None) -> Array:
@@ -45,8 +45,8 @@ def sum_parts(
     terms: Array,
     ordinary: bool,
     earlier: Array | None = None,
-) -> Array:
-    """(B or 1, H or 1, N, parts): the sums of the terms up to each token of its document.
+) -> list[Array]:
+    """Each (B or 1, H or 1, N, 1): the sums of the terms up to each token of its document.
 
     They go on from the parts of an `earlier` token. `ordinary` terms need only the first two.
     """
@@ -67,20 +67,21 @@ def sum_parts(
     for part in others:
         high, error = two_sum(high, part)
         low = low + error
-    rounded = cast(xp, high + low, working)
-    rest = cast(xp, (high - cast(xp, rounded, wide)) + low, working)
-    return xp.concat([rounded, rest, *counts], axis=3)
+    rounded = cast(xp, high + low if others else high, working)
+    rest = high - cast(xp, rounded, wide)
+    rest = cast(xp, rest + low if others else rest, working)
+    return [rounded, rest, *(x[..., n : n + 1] for x in counts for n in (0, 1))]
 
 
 def continued_parts(
     backend: Backend, problem: Pairwise, terms: Array, cache: Cache, name: str
-) -> Array:
+) -> list[Array]:
     """`sum_parts` of a decoding step's new tokens. The cache keeps them, for the next step."""
     run, q, left = f"sum of {name}", problem.q, problem.left
     earlier = cache.runs[run].view()[:, :, -1:, :] if cache.held(run) else None
     terms = backend.xp.broadcast_to(terms, (*q.shape[:2], terms.shape[2]))
     parts = sum_parts(backend, problem, terms, False, earlier)
-    cache.extend(backend, run, parts, None if left is None else left + 1)
+    cache.extend(backend, run, backend.xp.concat(parts, axis=3), None if left is None else left + 1)
     return parts
 
 

@@ -60,7 +60,8 @@ class PairwiseBinding(Binding):
             return None
         least = _WORK_TO_HIDE if may_choose_nothing(formula) else _WORK_TO_FADE
         per_key = batch * heads * queries * (width + problem.v.shape[3])
-        if per_key * problem.k.shape[2] < least:
+        most = per_key * problem.k.shape[2]
+        if most < least or most < least * self._threads():
             return None
         boxes = self._boxes(problem)
         if per_key * np.maximum(boxes.stop - boxes.first, 0).mean() < least * self._threads():
