@@ -1,5 +1,7 @@
 """Hands the recurrent engine's problems to src/recurrent_binding.cpp."""
 
+import math
+
 import numpy as np
 
 from arrayattn_backends.cpu import extension
@@ -8,10 +10,19 @@ from arrayattn_backends.cpu.step_program import kinds_of, step_program
 from arrayattn_backends.problems import Array, Gradients, Recurrent, StateCotangents
 
 _PARTS = ("", "_peak", "_total")
+_ALIGNMENT = 128
 
 
 def _name(place: int) -> str:
     return "qkv"[place] if place < 3 else str(place)
+
+
+def _aligned(shape: tuple[int, ...], dtype: Dtype) -> Array:
+    """Threads that write their own columns of each row must not share its cache lines."""
+    size = math.prod(shape)
+    room = np.empty(size + _ALIGNMENT // dtype.itemsize, dtype)
+    start = -room.ctypes.data % _ALIGNMENT // dtype.itemsize
+    return room[start : start + size].reshape(shape)
 
 
 class RecurrentBinding(Binding):
@@ -19,7 +30,8 @@ class RecurrentBinding(Binding):
         arguments, dtype = self._recurrent_arguments(problem)
         arguments["program"] = step_program(problem.formula).words
         (batch, _, tokens, width), value_width = arguments["k"].shape, arguments["v"].shape[3]
-        out = arguments["out"] = np.empty((batch, problem.heads, tokens, value_width), dtype)
+        make = _aligned if arguments["threads"] > batch * problem.heads else np.empty
+        out = arguments["out"] = make((batch, problem.heads, tokens, value_width), dtype)
         last = []
         if problem.wants_last:
             rows = (batch, problem.state_heads, width)
