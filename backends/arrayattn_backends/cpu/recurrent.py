@@ -11,6 +11,7 @@ from arrayattn_backends.problems import Array, Gradients, Recurrent, StateCotang
 
 _PARTS = ("", "_peak", "_total")
 _ALIGNMENT = 128
+_LARGE_STATE = 2**14
 
 
 def _name(place: int) -> str:
@@ -82,6 +83,6 @@ class RecurrentBinding(Binding):
             arguments["stops"] = self._view(problem.segments.stop, np.dtype(np.int32))
         for part, x in zip(_PARTS, problem.initial or (), strict=False):
             arguments["initial" + part] = self._view(x, dtype)
-        if problem.initial and arguments["threads"] == 1:  # a few tokens, but a large state
+        if problem.initial and arguments["initial"].size >= _LARGE_STATE:  # however few the tokens
             arguments["threads"] = self._threads()
         return arguments, dtype
