@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pytest
 
+import arrayattn as aa
 from arrayattn_backends.cpu import extension
 from tests.calls import MECHANISMS, random_call
 
@@ -60,3 +61,27 @@ def test_arguments_that_do_not_fit_are_refused_by_name(change, complaint):
     extension.native.pursuit(arguments)
     with pytest.raises(ValueError, match=complaint):
         extension.native.pursuit(arguments | change)
+
+
+@pytest.mark.parametrize(
+    ("starts", "runs", "complaint"),
+    [
+        ([0, 1], [[0, 3], [0, 3]], "`live_starts` has the wrong shape"),
+        ([0, 1, 3], [[0, 3], [0, 3]], "`live_starts` does not divide the runs"),
+        ([0, 3, 2], [[0, 3], [0, 3]], "`live_starts` does not divide the runs"),
+        ([0, 1, 2], [[0, 3], [-1, 3]], "`live_runs` is not in order"),
+        ([0, 2, 2], [[0, 2], [1, 3]], "`live_runs` is not in order"),
+    ],
+)
+def test_a_list_of_tiles_that_does_not_fit_is_refused(monkeypatch, starts, runs, complaint):
+    calls, pairwise = [], extension.native.pairwise
+    monkeypatch.setattr(extension.native, "pairwise", calls.append)
+    aa.softmax_attention(K, K, K, impl="fused")
+
+    def listed(starts, runs):
+        starts, runs = np.array(starts, np.int64), np.array(runs, np.int64)
+        return calls[0] | {"live_height": 64, "live_starts": starts, "live_runs": runs}
+
+    pairwise(listed([0, 1, 2], [[0, 3], [0, 3]]))
+    with pytest.raises(ValueError, match=complaint):
+        pairwise(listed(starts, runs))
