@@ -31,6 +31,11 @@ def hides_by_zero(xp, pair, shift):
     return (2 + xp.tanh(pair.score + shift)) * (abs(pair.lag) <= 3)
 
 
+@aa.score_rule(softmax=False)
+def multiplies_the_score(xp, pair):
+    return xp.where(abs(pair.lag) <= 3, pair.score, 0.0)
+
+
 @dataclass
 class Case:
     """`visible` says which keys reach each row. Every float array in `more` has a gradient."""
@@ -39,6 +44,7 @@ class Case:
     visible: np.ndarray
     more: dict
     data: str = "qkv"
+    features: object = 1  # those to spoil
 
     def run(self, backend, dtype, data, cotangent=None):
         library = backend.library
@@ -64,7 +70,7 @@ class Case:
         return library.numpy(out), {name: library.numpy(x) for name, x in found.items()}
 
     def check(self, backend, dtype="float32", gradients=True):
-        """Spoil one feature of one token in the first head, in each array of data in turn.
+        """Spoil one token in the first head, in each array of data in turn.
 
         `gradients` may be "q", for those of the queries in the other rows alone.
         """
@@ -73,7 +79,7 @@ class Case:
         clean = dict(zip(self.data, arrays, strict=True))
         for name, garbage in zip(self.data[::-1], [np.inf, np.nan, np.nan], strict=False):
             dirty = clean | {name: clean[name].copy()}
-            dirty[name][0, 0, SPOILED, 1] = garbage
+            dirty[name][0, 0, SPOILED, self.features] = garbage
             rows = np.zeros(shape[:3], bool)
             rows[0, 0] = _J == SPOILED if name == "q" else self.visible[:, SPOILED]
             assert 0 < rows.sum() < LENGTH
@@ -118,6 +124,7 @@ CASES = {
     "rule's where": Case(hides_by_where, _NEAR, {"slope": _SLOPES / 100}),
     "rule's sum": Case(hides_by_a_sum, _NEAR, {"table": np.linspace(-1, 1, 5)}),
     "rule's zero": Case(hides_by_zero, _NEAR, {"shift": np.linspace(-1, 1, LENGTH)}),
+    "rule's multiple": Case(multiplies_the_score, _NEAR, {}, features=...),
     "rpc": Case(aa.rpc_attention, _CAUSAL, {"causal": True, "iterations": 2, "lam": 1.5}, "kv"),
     "packed rpc": Case(aa.rpc_attention, _PACKED, {"segments": _DOCUMENTS, "iterations": 2}, "kv"),
     "scaled": Case(aa.scaled_attention, _CAUSAL, {"s": _SLOPES / 30, "causal": True}),

@@ -1,7 +1,7 @@
 """Keeps NaN and infinity from the rows that cannot see them.
 
 A token that holds one is *spoiled*. A weight of zero would not hide it from a product, so its
-numbers become zeros, and the rows that do count it are set to NaN. Going back, a row that is not
+numbers are replaced, and the rows that do count it are set to NaN. Going back, a row that is not
 finite gives NaN to the keys that it counts, unless its cotangent is zero. The C++, CUDA and Metal
 kernels do the same.
 """

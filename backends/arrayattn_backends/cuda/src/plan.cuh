@@ -18,7 +18,7 @@ DEVICE void hoist_tokens(const Pairwise& a, unsigned job) {
     const float d_lse = has_d_lse ? Rows(a.d_lse, batch, head).at<float>(row) : 0.0f;
     const bool spoiled = Keys ? a.hides_pairs && measures.norm2 != measures.norm2
                               : BACKWARD && !is_finite(measures.product - d_lse);
-    if (spoiled) measures.norm2 = 0.0f;
+    if (spoiled) measures.norm2 = SOFTMAX ? 0.0f : 1.0f;
     T& terms = static_cast<T*>(side.terms)[job];
 
     const HeadWords<Rule> of_head = head_words<Rule>(a, head);

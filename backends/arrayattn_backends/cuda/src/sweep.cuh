@@ -81,12 +81,16 @@ struct ByteLoader {
     }
 };
 
-// Puts zeros in the rows from `first` on whose bits are set. Call a barrier before reading them.
+// For a spoiled query or key. Without a softmax, zeros would make a weight like q.k look hidden.
+constexpr float STAND_IN = SOFTMAX ? 0.0f : 1.0f;
+
+// Fills the rows from `first` on whose bits are set. Call a barrier before reading them.
 template <int RowCount>
-DEVICE void clear_rows(RowTile<RowCount>& tile, int first, unsigned bits) {
+DEVICE void clear_rows(RowTile<RowCount>& tile, int first, unsigned bits, float fill = 0.0f) {
+    const unsigned word = fill == 0.0f ? 0u : NARROW ? pack(fill, fill) : __float_as_uint(fill);
     ROLLED for (; bits; bits >>= 1, ++first) {
         unsigned* row = reinterpret_cast<unsigned*>(tile.bytes[first]);
-        if (bits & 1 && thread() < WIDTH * ITEM / 4) row[thread()] = 0;
+        if (bits & 1 && thread() < WIDTH * ITEM / 4) row[thread()] = word;
     }
 }
 
@@ -200,7 +204,7 @@ struct Sweep {
         if constexpr (BACKWARD && !COPIES_ALL) {
             ROLLED for (int i = 0; own.terms && i < RowCount / TILE; ++i) {
                 const unsigned spoiled = shared.terms[i].spoiled();
-                clear_rows(shared.own[0], i * TILE, spoiled);
+                clear_rows(shared.own[0], i * TILE, spoiled, STAND_IN);
                 clear_rows(shared.own[1], i * TILE, spoiled);
             }
             __syncthreads();
@@ -265,7 +269,8 @@ struct Sweep {
             Streamed& streamed = shared.streamed[n & 1];
             Visible<R> visible = {!uncut.has(tile), ~0u, {}};
             if (const unsigned spoiled = spoiled_in(streamed)) {
-                clear_rows(streamed.features, 0, spoiled), clear_rows(streamed.values, 0, spoiled);
+                clear_rows(streamed.features, 0, spoiled, STAND_IN);
+                clear_rows(streamed.values, 0, spoiled);
                 // The operands of a query that gives nothing may be NaN too.
                 if (OwnsKeys && MAY_HIDE) visible.columns = streamed.terms.live();
                 __syncthreads();

@@ -14,8 +14,8 @@ INLINE void run(const thread Call& call) {
                       queries_near(call, head, last).stop};
 
     const bool is_real = j < call.keys && is_real_key(call, head, j);
-    const Features key = finite_part(load(call, key_tokens(call, head), j, is_real));
-    const Features value = finite_part(load(call, value_tokens(call, head), j, is_real));
+    const Features key = or_stand_in(load(call, key_tokens(call, head), j, is_real));
+    const Features value = or_stand_in(load(call, value_tokens(call, head), j, is_real));
     Features dk = {}, dv = {};
     Sums sums = {};
     for (int first = all.first; first < all.stop; first += kColumns) {

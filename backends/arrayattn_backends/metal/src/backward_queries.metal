@@ -31,8 +31,8 @@ INLINE void sweep(const thread Call& call, const thread Head& head, int block) {
     const Span span = keys_near(call, head, i), all = keys_of_block(call, head, block);
 
     const bool exists = i < call.queries;
-    const Features query = finite_part(load(call, query_tokens(call, head), i, exists));
-    const Features cotangent = finite_part(load(call, cotangent_tokens(call, head), i, exists));
+    const Features query = or_stand_in(load(call, query_tokens(call, head), i, exists));
+    const Features cotangent = or_stand_in(load(call, cotangent_tokens(call, head), i, exists));
     Features dq = {};
     Sums sums = {};
     for (int first = all.first; first < all.stop; first += kColumns) {

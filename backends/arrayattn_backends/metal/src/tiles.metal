@@ -43,8 +43,11 @@ INLINE Features load(const thread Call& call, Tokens tokens, int token, bool is_
     return row;
 }
 
-INLINE Features finite_part(Features row) {
-    UNROLL for (int n = 0; n < kWidth / 4; ++n) row.x[n] = finite_part(row.x[n]);
+// Without a softmax, zeros would make a weight like q.k look hidden.
+INLINE float or_stand_in(float x) { return is_finite(x) ? x : kSoftmax ? 0.0f : 1.0f; }
+
+INLINE Features or_stand_in(Features row) {
+    UNROLL for (int n = 0; n < kWidth / 4; ++n) row.x[n] = or_stand_in(row.x[n]);
     return row;
 }
 
@@ -55,7 +58,7 @@ INLINE void store(const thread Call& call, Features row, device float* target, i
 }
 
 // Fills a tile from token `first` on. Tokens from `stop` on are zeros, and so are masked keys.
-// So is what is not finite, as spoiled.py explains, and `call.spoiled` has `first` for its token.
+// What is not finite gets a stand-in, as in spoiled.py, and its token `first` in `call.spoiled`.
 INLINE void stage(const thread Call& call, const thread Head& head, threadgroup Data* tile,
                   Tokens tokens, int first, int stop, bool are_keys) {
     const int d = place_in_group(call) % kWidth, step = kThreads / kWidth;
@@ -65,7 +68,7 @@ INLINE void stage(const thread Call& call, const thread Head& head, threadgroup 
         const bool is_real = d < tokens.width && first + column < stop &&
                              (!are_keys || is_real_key(call, head, first + column));
         const Data x = is_real ? Data(tokens.first[at]) : Data(0.0f);
-        tile[column * kStride + d] = is_finite(float(x)) ? x : Data(0.0f);
+        tile[column * kStride + d] = is_finite(float(x)) ? x : Data(or_stand_in(float(x)));
         if (!is_finite(float(x))) call.spoiled[column] = first;
     }
 }
