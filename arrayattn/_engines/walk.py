@@ -30,7 +30,7 @@ class Walk:
         self.count = len(tiling.rows) * len(tiling.columns)
 
     def forward(self, run: Callable[[Columns], Attended]) -> Attended:
-        if self.count == 1:
+        if self.count <= 1:
             return run(lambda _: self.tiling.columns)
         if relevance := self._relevance():
             return relevance.forward(lambda live: run(self._columns(live)))[0]
@@ -39,7 +39,7 @@ class Walk:
     def backward(
         self, attended: Attended, cotangents: Cotangents, run: Callable[[Columns], Gradients]
     ) -> Gradients:
-        if self.count == 1:
+        if self.count <= 1:
             return run(lambda _: self.tiling.columns)
         if relevance := self._relevance(*attended, *cotangents[:2]):
             return relevance.backward(attended, cotangents, lambda live: run(self._columns(live)))
@@ -47,7 +47,7 @@ class Walk:
 
     def live_tiles(self, run: Callable[[Columns], Attended]) -> LiveTiles:
         """Those of `forward`, which it runs only if the choice depends on the result."""
-        if self.count == 1:
+        if self.count <= 1:
             return LiveTiles(Grid(1, 1, 1, 1, *self.tiling.tile_shape), np.zeros(1, np.int64))
         if relevance := self._relevance():
             return self._final(relevance.forward(lambda live: run(self._columns(live)))[1])

@@ -319,3 +319,19 @@ def test_a_route_is_still_a_pair():
     assert aa.explain(aa.linear_attention, q, k, v).visited is None
     with pytest.raises(ValueError, match="linear_attention walks no list of tiles"):
         visited_tiles(aa.linear_attention, q, k, v)
+
+
+@pytest.mark.parametrize("empty", ["batch", "queries", "keys"])
+@pytest.mark.parametrize("option", ["causal", "key_mask", "mask"])
+@pytest.mark.parametrize("impl", ["auto", "portable"])
+def test_an_empty_axis_leaves_nothing_to_search(empty, option, impl):
+    batch, queries, keys = ({"batch": 1, "queries": N, "keys": N} | {empty: 0}).values()
+    q, k = (np.ones((batch, 2, length, WIDTH), np.float32) for length in (queries, keys))
+    masks = {"key_mask": np.ones((batch, keys), bool), "mask": np.ones((queries, keys), bool)}
+    arguments = (aa.score_rule(slope="head")(fades), q, k, k, 1.0)
+    options = {option: masks.get(option, True), "impl": impl}
+    out, pullback = aa.vjp(*arguments, **options)
+    np.testing.assert_array_equal(out, np.zeros_like(q), strict=True)
+    for gradient, x in zip(pullback(np.ones_like(q)), (q, k, k), strict=False):
+        np.testing.assert_array_equal(gradient, np.zeros_like(x), strict=True)
+    assert aa.explain(*arguments, **options).visited is None
