@@ -66,10 +66,11 @@ def choose(
     return _for(Portable(backend), problem), found
 
 
-def _for(kernel: Any, problem: Problem) -> Kernel:
+def _for(kernel: Kernel, problem: Problem) -> Kernel:
     """Causal AGF and linear attention are state rules, wherever there is an engine for those."""
-    is_rule = isinstance(problem, Factorised) and problem.causal and Recurrent in kernel.engines
-    return CausalFactors(kernel) if is_rule else cast(Kernel, kernel)
+    if isinstance(problem, Factorised) and problem.causal and Recurrent in kernel.engines:
+        return CausalFactors(cast(Any, kernel))
+    return kernel
 
 
 def tokenwise_impl(backend: Backend, impl: str) -> str:
