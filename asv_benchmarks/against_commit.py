@@ -26,7 +26,7 @@ _TURN, _PAIRS = 0.05, 15
 def _serve(tree: Path, name: str, case: tuple[str, ...], line: Connection) -> None:
     sys.path[:0] = [str(tree), str(tree / "backends")]
     import arrayattn
-    from asv_benchmarks.report import TABLES
+    from asv_benchmarks.tables import TABLES
 
     assert Path(arrayattn.__file__).is_relative_to(tree)
     benchmark = TABLES[name].benchmark()
@@ -68,7 +68,8 @@ def compare(trees: list[Path], name: str, case: tuple[str, ...]) -> float | None
 
 def main() -> None:
     from asv_benchmarks.benchmarks._ratio import Ratio
-    from asv_benchmarks.report import TABLES, chosen_cells
+    from asv_benchmarks.report import chosen_cells
+    from asv_benchmarks.tables import TABLES
 
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
