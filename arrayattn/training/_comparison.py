@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import stdtrit
 
+from arrayattn._support.optional import require
 from arrayattn._support.terminal import printable
 from arrayattn.layers._choices import by_layer
 from arrayattn.training._data import Array, listing
@@ -89,6 +89,7 @@ def compare(
             one with the lowest validation loss.
         figures: "pdf", "svg" or both, beside PNG.
     """
+    require("scipy.special", extra="train")  # now, and not once the runs are over
     model_type, rates = task_named(task), list(learning_rates or [])
     formats = ["png", *([figures] if isinstance(figures, str) else figures or [])]
     if unknown := [kind for kind in formats if kind not in FORMATS]:
@@ -295,7 +296,8 @@ def _rows(
 
 def _interval(values: Array) -> tuple[float, float]:
     """Student's 95% interval for their mean."""
-    reach = stdtrit(len(values) - 1, 0.975) * values.std(ddof=1) / math.sqrt(len(values))
+    quantile = require("scipy.special", extra="train").stdtrit(len(values) - 1, 0.975)
+    reach = quantile * values.std(ddof=1) / math.sqrt(len(values))
     return float(values.mean() - reach), float(values.mean() + reach)
 
 
