@@ -6,7 +6,7 @@ hardly ever has to decay.
 """
 
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, cast
 
 from arrayattn._engines import factors
 from arrayattn._rules.state_recording import recurrence_of
@@ -22,7 +22,7 @@ from arrayattn_backends.problems import (
     StateCotangents,
     Summary,
 )
-from arrayattn_backends.protocols import RecurrentKernel
+from arrayattn_backends.protocols import Kernel, RecurrentKernel
 
 _PEAK_STEP = 16.0
 _NO_KEYS = 2.0**-60  # stands for a total of zero; any other is at least exp(−_PEAK_STEP / 2)
@@ -137,3 +137,10 @@ class CausalFactors:
         cotangents = StateCotangents(cotangent, None, frozenset(names))
         found = self.kernel.recurrent_backward(as_recurrent(problem), cotangents)
         return FactorisedGradients(*(found[name] for name in names))
+
+
+def for_problem(kernel: Kernel, problem: object) -> Kernel:
+    """Causal AGF and linear attention are state rules, wherever there is an engine for those."""
+    if isinstance(problem, Factorised) and problem.causal and Recurrent in kernel.engines:
+        return CausalFactors(cast(RecurrentKernel, kernel))
+    return kernel

@@ -68,10 +68,7 @@ class Block:
             self.readers.append([self._raised(x, level, is_key=False) for x in self.readers[-1]])
         self.fade = None if decay is None else xp.exp(decay).mT
         self.scores = [
-            [
-                self._runs(x, level)[..., 1, :, :] @ self._earlier(self.keys[level], level).mT
-                for x in readers
-            ]
+            [self._later(x, level) @ self._earlier(self.keys[level], level).mT for x in readers]
             for level, readers in enumerate(self.readers[:-1])
         ]
         self.inverse = self._inverse() if has_feedback else None

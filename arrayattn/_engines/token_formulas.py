@@ -12,6 +12,7 @@ from arrayattn_backends.formulas.graph import ACROSS, Node, in_order
 from arrayattn_backends.formulas.recurrence import Basis
 from arrayattn_backends.problems import Array
 from arrayattn_backends.protocols import Backend
+from arrayattn_backends.spoiled import is_at_hand
 
 
 @lru_cache(maxsize=1024)
@@ -33,9 +34,7 @@ class TokenArithmetic(Arithmetic):
     ) -> None:
         super().__init__(backend, like, dtype)
         self.widths, self.basis = widths, basis
-        # Elsewhere, reading a value would stall a device or break a lazy library's graph.
-        is_lazy = backend.compiles_loops or backend.name == "mlx"
-        self.reads_values = not (traced or is_lazy or backend.on_accelerator(like))
+        self.reads_values = not (traced or backend.compiles_loops) and is_at_hand(backend, like)
         self.backend = backend
 
     def is_known_zero(self, x: Array) -> bool:

@@ -69,8 +69,10 @@ def checked(
             continue
         if may_wait and bool(xp.all(x == old)):
             continue
-        verdicts.append(xp.all((x == old) | ((x != x) & (old != old))))
-        if may_wait and not bool(verdicts.pop()):
+        is_same = xp.all((x == old) | ((x != x) & (old != old)))
+        if not may_wait:
+            verdicts.append(is_same)
+        elif not bool(is_same):
             raise ValueError(
                 f"{name.partition('.')[0]} has changed, but this state has dropped the keys that "
                 'its old value hid for good. A value that changes must be a "query" operand'

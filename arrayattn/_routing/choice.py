@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, cast
 
-from arrayattn._engines.causal_factors import CausalFactors
+from arrayattn._engines.causal_factors import for_problem
 from arrayattn._engines.portable import Blank, Portable
 from arrayattn._routing.first_use import CompiledOnUse, Wanted, distrust
 from arrayattn_backends.problems import Factorised, Pairwise, Recurrent, Rotation, SoftmaxFactor
@@ -57,20 +57,14 @@ def choose(
         solver = Portable if has_statistics else Blank
         return solver(backend), "an axis is empty, so there is nothing to compute"
     if impl in ("portable", "traced"):
-        return _for(Portable(backend, impl == "traced"), problem), 'impl="portable" was asked for'
+        portable = Portable(backend, impl == "traced")
+        return for_problem(portable, problem), 'impl="portable" was asked for'
     found = _kernel_or_reason(backend, problem, wanted)
     if not isinstance(found, str):
         return found, None
     if impl == "fused":
         raise NoKernelError(f'impl="fused" cannot take this call: {found}')
-    return _for(Portable(backend), problem), found
-
-
-def _for(kernel: Kernel, problem: Problem) -> Kernel:
-    """Causal AGF and linear attention are state rules, wherever there is an engine for those."""
-    if isinstance(problem, Factorised) and problem.causal and Recurrent in kernel.engines:
-        return CausalFactors(cast(Any, kernel))
-    return kernel
+    return for_problem(Portable(backend), problem), found
 
 
 def tokenwise_impl(backend: Backend, impl: str) -> str:
@@ -128,7 +122,7 @@ def _kernel_or_reason(backend: Backend, problem: Problem, wanted: Wanted) -> Ker
         return kernels
     reasons = []
     for own in kernels:
-        kernel = _for(own, problem)
+        kernel = for_problem(own, problem)
         if type(problem) not in kernel.engines:
             reasons.append(
                 f"the {kernel.name} kernel has no {type(problem).__name__.lower()} engine"

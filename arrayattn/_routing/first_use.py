@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from arrayattn._engines.arrays import sum_heads, sum_to
-from arrayattn._engines.causal_factors import CausalFactors
+from arrayattn._engines.causal_factors import for_problem
 from arrayattn._engines.portable import Portable
 from arrayattn._routing.dispatch import NUMPY
 from arrayattn._routing.samples import Problem, Sample, samples
@@ -86,8 +86,7 @@ def failure(kernel: CompiledOnUse, backend: Backend, model: Problem, wanted: Wan
 
 
 def _reference(problem: Problem) -> Kernel:
-    is_rule = isinstance(problem, Factorised) and problem.causal
-    return CausalFactors(Portable(NUMPY)) if is_rule else Portable(NUMPY)
+    return for_problem(Portable(NUMPY), problem)
 
 
 def _disagreement(

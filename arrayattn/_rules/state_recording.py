@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from arrayattn._rules.arithmetic import converted, operate
-from arrayattn._rules.tape import Step
+from arrayattn._rules.tape import Step, pruned
 from arrayattn_backends.formulas import graph
 from arrayattn_backends.formulas.graph import ACROSS, AXES, Node, Operand
 from arrayattn_backends.formulas.recurrence import (
@@ -41,15 +41,8 @@ class StateRecording(NamedTuple):
     @property
     def shaping_state(self) -> frozenset[str]:
         """The arrays that the new state depends on."""
-        needed = {step for role, _, step in self.terms if role not in ("before", "after")}
-        names = set()
-        for index in reversed(range(len(self.steps))):
-            op, *args = self.steps[index]
-            if index in needed and op == "operand":
-                names.add(args[0])
-            elif index in needed and op not in ("constant", "width"):
-                needed.update(args)
-        return frozenset(names)
+        needed = [step for role, _, step in self.terms if role not in ("before", "after")]
+        return frozenset(x[1] for x in pruned(self.steps, needed)[0] if x[0] == "operand")
 
 
 def on_token(op: str, args: list[Node]) -> Node:
