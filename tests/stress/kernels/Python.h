@@ -21,7 +21,7 @@ struct PyObject {
 
 inline PyObject none;
 #define Py_None (&none)
-#define Py_RETURN_NONE return Py_None
+inline PyObject* Py_NewRef(PyObject* x) { return x; }
 
 inline long long PyLong_AsLongLong(PyObject* x) { return x->integer; }
 inline double PyFloat_AsDouble(PyObject* x) { return x->real; }

@@ -12,16 +12,34 @@
 namespace arrayattn {
 namespace {
 
-int count_instruction_sets() {
 #if defined(__x86_64__)
-    __builtin_cpu_init();
-    const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-    const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-                        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
-    if (avx2) return avx512 ? kAvx512 + 1 : kAvx2 + 1;
-#endif
-    return kBaseline + 1;
+// The processor is asked directly, because under zig `__builtin_cpu_supports` always says no.
+struct Cpuid {
+    unsigned a = 0, b = 0, c = 0, d = 0;
+    Cpuid(unsigned leaf, unsigned subleaf) { __get_cpuid_count(leaf, subleaf, &a, &b, &c, &d); }
+};
+
+bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
+
+int count_instruction_sets() {
+    if (!has_all(Cpuid(1, 0).c, bit_OSXSAVE | bit_AVX | bit_FMA)) return kBaseline + 1;
+    constexpr unsigned kAvxRegisters = 0x06, kAvx512Registers = 0xe0;
+    unsigned saved;  // the registers that the operating system keeps for each thread
+    asm volatile("xgetbv" : "=a"(saved) : "c"(0) : "edx");
+    const unsigned features = Cpuid(7, 0).b;
+    if (!has_all(saved, kAvxRegisters) || !has_all(features, bit_AVX2)) return kBaseline + 1;
+    const bool avx512 = has_all(features, bit_AVX512F | bit_AVX512DQ | bit_AVX512BW | bit_AVX512VL);
+    return avx512 && has_all(saved, kAvx512Registers) ? kAvx512 + 1 : kAvx2 + 1;
 }
+
+bool find_bfloat16_products() {
+    constexpr unsigned kAvx512Bf16 = 1 << 5;  // older compilers have no name for it
+    return has_all(Cpuid(7, 1).a, kAvx512Bf16);
+}
+#else
+int count_instruction_sets() { return kBaseline + 1; }
+bool find_bfloat16_products() { return false; }
+#endif
 
 // A format may spell out this machine's byte order, as those of arrays read from files do.
 bool holds(const Py_buffer& buffer, const char* letters, Index itemsize) {
@@ -60,15 +78,7 @@ private:
 }  // namespace
 
 const int usable_instruction_sets = count_instruction_sets();
-#if defined(__x86_64__)
-const bool has_bfloat16_products = [] {
-    constexpr unsigned kAvx512Bf16 = 1 << 5;  // older compilers have no name for it
-    unsigned features, b, c, d;
-    return __get_cpuid_count(7, 1, &features, &b, &c, &d) && (features & kAvx512Bf16);
-}();
-#else
-const bool has_bfloat16_products = false;
-#endif
+const bool has_bfloat16_products = find_bfloat16_products();
 
 const char* name_of(InstructionSet set) {
 #ifdef __aarch64__

@@ -11,7 +11,7 @@ PyObject* bound(PyObject*, PyObject* dictionary) {
     try {
         Arguments arguments(dictionary);
         Function(arguments);
-        Py_RETURN_NONE;
+        return Py_NewRef(Py_None);  // newer headers' Py_RETURN_NONE would be wrong on Python 3.11
     } catch (const PythonError&) {
         return nullptr;
     } catch (const std::bad_alloc&) {

@@ -1,15 +1,9 @@
 #include "runtime.h"
 
-#include <dlfcn.h>
-#include <pthread.h>
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <atomic>
-#include <cfenv>
 #include <chrono>
 #include <condition_variable>
-#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <exception>
@@ -23,6 +17,8 @@
 #if defined(__x86_64__)
 #include <xmmintrin.h>
 #endif
+
+#include "system.h"
 
 namespace arrayattn {
 
@@ -54,7 +50,7 @@ struct Blocks {
     Blocks() { static_cast<void>(std::current_exception()); }
 
     void clear() {
-        for (Block& block : all) std::free(block.data);
+        for (Block& block : all) free_aligned(block.data);
         all.clear();
         bytes = 0;
     }
@@ -85,36 +81,46 @@ bool make_thread_local_data() {
 
 // Decay makes denormals, on which arithmetic is many times slower.
 #if defined(__x86_64__)
-class FlushDenormals {
-    static constexpr unsigned kFlushInputs = 0x40, kMaskTraps = 0x1f80, kFlushResults = 0x8000;
-    const unsigned saved_ = _mm_getcsr();
+constexpr std::uint64_t kMaskTraps = 0x1f80, kFlushInputs = 0x40, kFlushResults = 0x8000;
+constexpr std::uint64_t kKeepDenormals = kMaskTraps;
+constexpr std::uint64_t kFlushDenormals = kMaskTraps | kFlushInputs | kFlushResults;
 
-public:
-    FlushDenormals() { _mm_setcsr(kFlushInputs | kMaskTraps | kFlushResults); }
-    ~FlushDenormals() { _mm_setcsr(saved_); }
-};
+std::uint64_t exchange_float_mode(std::uint64_t mode) {
+    const unsigned before = _mm_getcsr();
+    _mm_setcsr(static_cast<unsigned>(mode));
+    return before;
+}
 #elif defined(__aarch64__)
-class FlushDenormals {
-    static constexpr std::uint64_t kFlush = 1 << 24;
-    std::uint64_t saved_;
+constexpr std::uint64_t kKeepDenormals = 0, kFlushDenormals = 1 << 24;
 
-public:
-    FlushDenormals() {
-        asm volatile("mrs %0, fpcr" : "=r"(saved_));
-        asm volatile("msr fpcr, %0" : : "r"(kFlush) : "memory");
-    }
-    ~FlushDenormals() { asm volatile("msr fpcr, %0" : : "r"(saved_) : "memory"); }
-};
+std::uint64_t exchange_float_mode(std::uint64_t mode) {
+    std::uint64_t before;
+    asm volatile("mrs %0, fpcr" : "=r"(before));
+    asm volatile("msr fpcr, %0" : : "r"(mode) : "memory");
+    return before;
+}
 #else
-struct FlushDenormals {};
+constexpr std::uint64_t kKeepDenormals = 0, kFlushDenormals = 0;
+
+std::uint64_t exchange_float_mode(std::uint64_t mode) { return mode; }
 #endif
+
+// This thread's mode, while the object lasts.
+class FloatMode {
+public:
+    explicit FloatMode(std::uint64_t mode) : saved_(exchange_float_mode(mode)) {}
+    ~FloatMode() { exchange_float_mode(saved_); }
+
+private:
+    const std::uint64_t saved_;
+};
 
 void work_on(void* pointer) {
     TaskQueue& queue = *static_cast<TaskQueue*>(pointer);
     Watch* const outer = std::exchange(watch, queue.watch);
     ++queue.working;
     try {
-        [[maybe_unused]] FlushDenormals mode;
+        const FloatMode mode(kFlushDenormals);
         if (queue.seats-- > 0) queue.work(queue.context, queue);
     } catch (const std::bad_alloc&) {
         queue.out_of_memory = true;
@@ -196,38 +202,8 @@ private:
     std::atomic<int> working_{0};
 };
 
-// True only if Linux says that this process is not a fork. It may have forked before this library
-// was loaded, which a fork handler cannot see.
-bool started_by_exec() {
-    constexpr unsigned kForkedWithoutExec = 0x40;
-    char line[512] = "";
-    std::FILE* file = std::fopen("/proc/self/stat", "r");
-    if (!file) return false;
-    const char* after_name =
-        std::fgets(line, sizeof line, file) ? std::strrchr(line, ')') : nullptr;
-    std::fclose(file);
-    unsigned flags = 0;
-    if (after_name) std::sscanf(after_name, ") %*c %*d %*d %*d %*d %*d %u", &flags);
-    return flags != 0 && !(flags & kForkedWithoutExec);
-}
-
-Pool* pool = new Pool;
-bool may_use_openmp = started_by_exec();
-
-// A child has none of its parent's threads, and an OpenMP runtime would wait for them for ever.
-[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] {
-    pool = new Pool;
-    may_use_openmp = false;
-});
-
-// PyTorch's OpenMP threads spin between operations and would take the cores from ours. So if a
-// runtime is already loaded, the work runs on its threads. This library never loads one.
-using OpenMpParallel = void (*)(void (*)(void*), void*, unsigned threads, unsigned flags);
-
-OpenMpParallel loaded_openmp() {
-    if (!may_use_openmp) return nullptr;
-    return reinterpret_cast<OpenMpParallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
-}
+// A fork has none of its parent's threads, and so starts a pool afresh.
+Pool* pool = (call_after_fork([] { pool = new Pool; }), new Pool);
 
 }  // namespace
 
@@ -248,19 +224,14 @@ void* Scratch::take(std::size_t bytes) {
 #endif
     if (reuse) return block.data;
 
-    void* data = nullptr;
-    if (posix_memalign(&data, 64, std::max<std::size_t>(bytes, 1))) throw std::bad_alloc();
-#ifdef MADV_HUGEPAGE  // a large block is fresh in every call, and small pages are slow to get
-    if (bytes >= kKeptBytes) {
-        char* const first =
-            static_cast<char*>(data) + -reinterpret_cast<std::uintptr_t>(data) % 4096;
-        madvise(first, bytes - 4096, MADV_HUGEPAGE);
-    }
-#endif
+    void* const data = allocate_aligned(std::max<std::size_t>(bytes, 1));
+    if (!data) throw std::bad_alloc();
+    // A large block is fresh in every call, and small pages are slow to get.
+    if (bytes >= kKeptBytes) prefer_huge_pages(data, bytes);
 #ifdef ARRAYATTN_CHECK_SCRATCH
     std::memset(data, 0xff, bytes);
 #endif
-    std::free(block.data);
+    free_aligned(block.data);
     blocks.bytes += bytes - block.bytes;
     block = {data, bytes};
     return data;
@@ -290,11 +261,8 @@ void Watch::ask_if_due() {
     if (is_first_reading) return;
 
     // The answer may take any Python code, which should not see denormals flushed.
-    std::fenv_t kernels_mode;
-    std::fegetenv(&kernels_mode);
-    std::fesetenv(FE_DFL_ENV);
+    const FloatMode mode(kKeepDenormals);
     if (should_end_(context_)) __atomic_store_n(&ended_, 1, __ATOMIC_RELAXED);
-    std::fesetenv(&kernels_mode);
 }
 
 void allow_interruption() {
@@ -324,12 +292,12 @@ Threads choose_threads(int offered, double operations) {
 void run_tasks(Threads threads, Index tasks, Work work, const void* context) {
     const int workers = static_cast<int>(std::min<Index>(threads.useful, tasks));
     TaskQueue queue{tasks, work, context, watch, {workers}};
+    // PyTorch's OpenMP threads spin between operations and would take the cores from ours, so the
+    // work runs on them if it can. It asks for all, because GCC's runtime would end the threads
+    // that a smaller team leaves out, and start them again.
     if (workers <= 1) {
         work_on(&queue);
-    } else if (OpenMpParallel parallel = loaded_openmp()) {
-        // GCC's runtime would end the threads that a smaller team leaves out, and start them again.
-        parallel(work_on, &queue, threads.offered, 0);
-    } else {
+    } else if (!run_on_openmp(work_on, &queue, threads.offered)) {
         pool->run(workers, queue);
     }
     if (watch->has_ended()) throw Interrupted();
