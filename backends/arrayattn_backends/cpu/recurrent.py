@@ -9,7 +9,7 @@ from arrayattn_backends.cpu.binding import BOOL, Arguments, Binding, Dtype
 from arrayattn_backends.cpu.step_program import kinds_of, step_program
 from arrayattn_backends.problems import Array, Gradients, Recurrent, StateCotangents
 
-_PARTS = ("", "_peak", "_total")
+_INITIAL = ("initial", "initial_peak", "initial_total")
 _ALIGNMENT = 128
 _LARGE_STATE = 2**14
 
@@ -33,15 +33,17 @@ class RecurrentBinding(Binding):
         (batch, _, tokens, width), value_width = arguments["k"].shape, arguments["v"].shape[3]
         make = _aligned if arguments["threads"] > batch * problem.heads else np.empty
         out = arguments["out"] = make((batch, problem.heads, tokens, value_width), dtype)
-        last = []
+        last: tuple[Array, ...] = ()
         if problem.wants_last:
             rows = (batch, problem.state_heads, width)
-            shapes = [(*rows, value_width), *[rows, rows] * problem.formula.carries]
-            for part, shape in zip(_PARTS, shapes, strict=False):
-                arguments["last" + part] = np.empty(shape, dtype)
-                last.append(self._from_numpy(arguments["last" + part]))
+            state = arguments["last"] = np.empty((*rows, value_width), dtype)
+            last = (state,)
+            if problem.formula.carries:
+                peak = arguments["last_peak"] = np.empty(rows, dtype)
+                total = arguments["last_total"] = np.empty(rows, dtype)
+                last = (state, peak, total)
         extension.native.recurrent(arguments)
-        return self._from_numpy(out), tuple(last)
+        return self._from_numpy(out), tuple(map(self._from_numpy, last))
 
     def recurrent_backward(self, problem: Recurrent, cotangents: StateCotangents) -> Gradients:
         arguments, dtype = self._recurrent_arguments(problem)
@@ -81,8 +83,9 @@ class RecurrentBinding(Binding):
             arguments[str(place)] = self._view(x, BOOL) if type == "bool" else view(x, dtype)
         if problem.segments is not None:
             arguments["stops"] = self._view(problem.segments.stop, np.dtype(np.int32))
-        for part, x in zip(_PARTS, problem.initial or (), strict=False):
-            arguments["initial" + part] = self._view(x, dtype)
-        if problem.initial and arguments["initial"].size >= _LARGE_STATE:  # however few the tokens
-            arguments["threads"] = self._threads()
+        if problem.initial:
+            for name, x in zip(_INITIAL, problem.initial, strict=False):
+                arguments[name] = self._view(x, dtype)
+            if arguments["initial"].size >= _LARGE_STATE:  # however few the tokens
+                arguments["threads"] = self._threads()
         return arguments, dtype

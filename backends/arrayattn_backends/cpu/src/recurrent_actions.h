@@ -27,9 +27,11 @@ ARRAYATTN_INLINE bool any_nonzero(const T* rows, Index begin, Index end) {
 template <class T>
 class Actions {
 public:
-    Actions(const RecurrentCall& call, const StepProgram& program, Scratch& scratch)
+    Actions(const RecurrentCall& call, const StepProgram& program, Upcoming& upcoming,
+            Scratch& scratch)
         : call_(call),
           program_(program),
+          upcoming_(upcoming),
           widths_{1, call.width, call.value_width},
           terms_(take<Term<T>>(scratch, program.order + 2)),
           moments_(take<V>(scratch, program.order + 1)) {
@@ -77,6 +79,7 @@ public:
 private:
     using V = Vec<T>;
     static constexpr Index kSlot = Workspace<T>::kSlot;
+    static constexpr Index kLinesAPanel = kVectorBytes / 8;  // asked for while it is computed
 
     void set(int bank, int slot, double value) {
         store(frame_.banks[bank].floats + slot * kLanes<T>, V(value));
@@ -120,6 +123,7 @@ private:
                         const Place place = program_.places[x.to + n];
                         rows[n] = work.slot(Axis(place.bank), place.slot).at(panel, 0);
                     }
+                    upcoming_.ask(kLinesAPanel);
                     compiled_runs<InstructionSet(ARRAYATTN_SET), T>()[x.from].run(rows, count);
                 }
                 return;
@@ -262,6 +266,7 @@ private:
         for (Index p = 0; p < panels_of<T>(width); ++p) {
             const Matrix<T> from{work.slot(x.axis, x.from).at(p, 0), kLanes<T>};
             const Matrix<T> to{work.slot(x.axis, x.to).at(p, 0), kLanes<T>};
+            upcoming_.ask(kLinesAPanel);
             if (x.kind == kSeries) {
                 sweep<Wide<T>>(0, count, [&](auto v, Index t) {
                     to.set(t, 0, series(terms, order, from.template get<decltype(v)>(t)));
@@ -306,6 +311,7 @@ private:
         const Array& initial = which == 0 ? call_.initial.peak : call_.initial.total;
         const bool is_fresh = x.kind == kLaterTotal ? chunk.closes : chunk.record == kNone;
         for (Index p = 0, c = 0; c < call_.width; ++p, c += kLanes<T>) {
+            upcoming_.ask(kLinesAPanel / 2);
             V carry(which == 0 ? kLowest<T> : 0);
             T* const recorded = is_fresh || x.kind == kLaterTotal || !call_.recording
                                     ? nullptr
@@ -360,6 +366,7 @@ private:
 
     const RecurrentCall& call_;
     const StepProgram& program_;
+    Upcoming& upcoming_;
     const Index widths_[kAxes];
     Term<T>* const terms_;
     V* const moments_;

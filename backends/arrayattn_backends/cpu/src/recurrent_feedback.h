@@ -22,10 +22,10 @@ public:
     ARRAYATTN_LOOP void run() {
         for (Index n = 0; n < walk_.tokens; ++n) {
             const Index t = kForward ? n : walk_.tokens - 1 - n, next = kForward ? t + 1 : t - 1;
-            walk_.upcoming->ask(walk_.lines_a_token);
+            walk_.upcoming->ask((walk_.lines_a_group + kGroup - 1) / kGroup);
             if (walk_.overlaps && n + 1 < walk_.tokens && !walk_.applies[t] &&
                 !walk_.applies[next]) {
-                walk_.upcoming->ask(walk_.lines_a_token);
+                walk_.upcoming->ask((walk_.lines_a_group + kGroup - 1) / kGroup);
                 take_two<kForward>(t, next);
                 ++n;
                 continue;

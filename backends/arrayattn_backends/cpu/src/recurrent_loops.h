@@ -25,12 +25,19 @@ struct Walk {
     Slot<T> factor;
     const T* overlaps;  // with one write a token: its feedback times the key before, or else null
     Upcoming* upcoming;
-    Index lines_a_token;
+    Index lines_a_group;
 
     void add(int moment, Link<T> link) { links[moment][count[moment]++] = link; }
 };
 
-constexpr Index kTokensPerAsking = 8;  // for upcoming memory
+constexpr Index kGroup = 4;  // the tokens from one request for upcoming memory to the next
+
+ARRAYATTN_INLINE bool any_in_group(const bool* flags) {
+    std::uint32_t bytes;
+    static_assert(sizeof bytes == kGroup * sizeof(bool));
+    std::memcpy(&bytes, flags, sizeof bytes);
+    return bytes != 0;
+}
 
 template <class T>
 constexpr int kTall = kRegisters / 4 < kLanes<T> ? kRegisters / 4 : kLanes<T>;
@@ -144,7 +151,8 @@ ARRAYATTN_LOOP void walk_tile(const Walk<T>& walk, const TileWork<T>& work) {
     const TileLinks<T, kOthers> after(walk, kAfter, work.row, work.panel);
     const T* const factor =
         kTransposed ? walk.factor.at(work.panel, 0) : walk.factor.feature(work.row);
-    const auto [state, row, panel, stride, history, d_decay, keeps_state] = work;
+    T *const state = work.state, *const history = work.history, *const d_decay = work.d_decay;
+    const Index row = work.row, stride = work.stride;
     const Index tokens = walk.tokens, factor_stride = walk.factor.stride;
     const bool* const applies = walk.applies;
     if (row == 0) {  // the first tile of those that add up a read
@@ -154,36 +162,43 @@ ARRAYATTN_LOOP void walk_tile(const Walk<T>& walk, const TileWork<T>& work) {
     }
     Tile<T, kWide> tile;
     tile.fetch(state);
-    for (Index first = 0; first < tokens; first += kTokensPerAsking) {
-        walk.upcoming->ask(walk.lines_a_token * kTokensPerAsking);
-        const Index count = smaller(tokens - first, kTokensPerAsking), step = kForward ? 1 : -1;
-        const Index begin = kForward ? first : tokens - 1 - first, end = begin + step * count;
-        for (Index t = begin; t != end; t += step) {
-            const Index at = t * kLanes<T>;
-            const auto decay = [&] {
-                if (__builtin_expect(applies[t], 0))
-                    tile.template decay<kTransposed>(factor + at, factor_stride);
-            };
-            if constexpr (kForward) {
-                before.template apply<false>(tile, at, stride);
-                decay();
-                if (kTransposed && history) tile.put(history + t * tile.kSize);
-                writes.template apply<true>(tile, at, stride);
-                after.template apply<false>(tile, at, stride);
-            } else {
-                after.template apply<true>(tile, at, stride);
-                writes.template apply<false>(tile, at, stride);
-                if (kTransposed && history) {
-                    const T* const own = history + t * tile.kSize;
-                    tile.contract(d_decay + at, stride,
-                                  [own](int, Index i) { return load(own + i); });
-                }
-                decay();
-                before.template apply<true>(tile, at, stride);
+    const auto take = [&](Index t, bool decays) __attribute__((always_inline)) {
+        const Index at = t * kLanes<T>;
+        const auto decay = [&] {
+            if (__builtin_expect(decays, 0))
+                tile.template decay<kTransposed>(factor + at, factor_stride);
+        };
+        if constexpr (kForward) {
+            before.template apply<false>(tile, at, stride);
+            decay();
+            if (kTransposed && history) tile.put(history + t * tile.kSize);
+            writes.template apply<true>(tile, at, stride);
+            after.template apply<false>(tile, at, stride);
+        } else {
+            after.template apply<true>(tile, at, stride);
+            writes.template apply<false>(tile, at, stride);
+            if (kTransposed && history) {
+                const T* const own = history + t * tile.kSize;
+                tile.contract(d_decay + at, stride, [own](int, Index i) { return load(own + i); });
             }
+            decay();
+            before.template apply<true>(tile, at, stride);
+        }
+    };
+    for (Index first = 0; first < tokens; first += kGroup) {
+        walk.upcoming->ask(walk.lines_a_group);
+        const Index count = smaller(tokens - first, kGroup), step = kForward ? 1 : -1;
+        const Index begin = kForward ? first : tokens - 1 - first, end = begin + step * count;
+        // The shortest step would spend a sixth of its instructions on the loop around it.
+        if (kFirst == 0 && !kTransposed && count == kGroup &&
+            !any_in_group(applies + (kForward ? begin : end + 1))) {
+            ARRAYATTN_UNROLL
+            for (int n = 0; n < kGroup; ++n) take(begin + step * n, false);
+        } else {
+            for (Index t = begin; t != end; t += step) take(t, applies[t]);
         }
     }
-    if (keeps_state) tile.put(state);
+    if (work.keeps_state) tile.put(state);
 }
 
 // One write and one read after it are what most rules have, with or without feedback.
@@ -210,9 +225,7 @@ ARRAYATTN_LOOP void add_writes(const Walk<T>& walk, const TileWork<T>& work) {
             const T* const by_row = walk.links[moment][n].by_row.feature(work.row);
             const T* const in_lanes = walk.links[moment][n].in_lanes.at(work.panel, 0);
             for (Index at = 0; at < end; at += kLanes<T>) {
-                if (at % (kTokensPerAsking * kLanes<T>) == 0) {
-                    walk.upcoming->ask(walk.lines_a_token * kTokensPerAsking);
-                }
+                if (at % (kGroup * kLanes<T>) == 0) walk.upcoming->ask(walk.lines_a_group);
                 sum.write(by_row + at, in_lanes + at, stride);
             }
         }

@@ -55,19 +55,23 @@ struct Strips {
 // time, so that they arrive while it has no memory to wait for.
 class Upcoming {
 public:
-    Index lines = 0;
+    Index lines = 0;  // still to ask for
 
     void clear() { count_ = lines = 0, next_ = end_ = nullptr; }
     // Rows with gaps between them are left to the processor's own guesses.
     void add(Ahead rows) {
-        if (rows.bytes && count_ < kRoom) streams_[count_++] = rows, lines += rows.bytes / kLine;
+        if (!rows.bytes || count_ == kRoom) return;
+        streams_[count_++] = rows, lines += (rows.bytes + kLine - 1) / kLine;
     }
     ARRAYATTN_INLINE void ask(Index some) {
         if (next_ >= end_) {
             if (count_ == 0) return;
             next_ = streams_[--count_].next, end_ = next_ + streams_[count_].bytes;
         }
-        for (; some > 0; --some, next_ += kLine) __builtin_prefetch(next_, 0, 2);
+        const char* const first = next_;
+        some = smaller(some, Index(end_ - first + kLine - 1) / kLine);
+        next_ += some * kLine, lines -= some;
+        for (Index n = 0; n < some; ++n) __builtin_prefetch(first + n * kLine);
     }
 
 private:

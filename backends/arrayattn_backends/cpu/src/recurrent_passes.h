@@ -51,7 +51,7 @@ public:
     Phases(const Pass<T>& pass, Scratch& scratch)
         : work(pass.call, pass.program, scratch),
           pass_(pass),
-          actions_(pass.call, pass.program, scratch),
+          actions_(pass.call, pass.program, upcoming_, scratch),
           step_(pass.call, pass.program, upcoming_, scratch) {}
 
     Workspace<T> work;

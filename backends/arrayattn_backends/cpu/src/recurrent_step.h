@@ -57,7 +57,7 @@ public:
             transpose_strip(head.state, strip, head.recorded_state(work.chunk));
         }
         if (call_.recording && work.chunk.closes && !program_.kept) return;
-        start_walk(work, call_.width);
+        start_walk(work, call_.width, strip);
         each_tap([&](int moment, const Tap& tap) {
             walk_.add(moment,
                       {key(work, tap), work.slot(kLikeV, tap.y), work.slot(kLikeV, tap.addend)});
@@ -81,7 +81,7 @@ public:
         settle(work, strip);
         if (work.chunk.next_record != kNone)
             transpose_strip(head.state, strip, work.last_gradient());
-        start_walk(work, call_.width);
+        start_walk(work, call_.width, strip);
         each_tap([&](int moment, const Tap& tap) {
             walk_.add(moment, {key(work, tap), work.slot(kLikeV, tap.d_y), {}});
         });
@@ -93,10 +93,11 @@ public:
     // The gradients of the vectors like k. They are sums over columns, so these go in the rows.
     void pull(const Workspace<T>& work) {
         const Head<T>& head = *work.head;
-        start_walk(work, call_.value_width);
+        start_walk(work, call_.value_width, head.end_strip - 1);
         Walk<T>&forward = walk_, &reverse = other_walk_;
         reverse.tokens = forward.tokens, reverse.applies = forward.applies;
-        reverse.factor = forward.factor, reverse.lines_a_token = forward.lines_a_token = 1;
+        reverse.factor = forward.factor;
+        reverse.lines_a_group = forward.lines_a_group = kGroup;
         for (int& count : reverse.count) count = 0;
         each_tap([&](int moment, const Tap& tap) {
             const Slot<T> y = work.slot(kLikeV, moment == kWrite ? tap.y : tap.d_y);
@@ -241,15 +242,15 @@ private:
         }
     }
 
-    void start_walk(const Workspace<T>& work, Index rows) {
+    void start_walk(const Workspace<T>& work, Index rows, Index strip) {
         for (int& count : walk_.count) count = 0;
         walk_.tokens = work.chunk.count, walk_.rows = rows;
-        const Index walks = (work.head->end_strip - work.head->first_strip) *
+        // The lines that are left are spread over the groups that are. Going back, most of those
+        // belong to `pull`.
+        const Index walks = (work.head->end_strip - strip) * (backward_ ? 3 : 1) *
                             (program_.has_feedback ? 1 : (rows + kTall<T> - 1) / kTall<T>);
-        walk_.lines_a_token =
-            (walk_.upcoming->lines / larger(work.chunk.count, 1) + walks - 1) / walks;
-        if (backward_)
-            walk_.lines_a_token = (walk_.lines_a_token + 2) / 3;  // `pull` asks for the rest
+        const Index groups = larger(walks * (work.chunk.count / kGroup), 1);
+        walk_.lines_a_group = (walk_.upcoming->lines + groups - 1) / groups;
         walk_.applies = work.applies, walk_.overlaps = takes_pairs() ? work.overlaps : nullptr;
         walk_.factor = work.is_scaled ? of_decay(work, program_.factor) : work.slot(kLikeK, 0);
     }
