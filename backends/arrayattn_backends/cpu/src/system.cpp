@@ -75,6 +75,16 @@ bool started_by_exec() {
 // In a fork, an OpenMP runtime would wait for its parent's threads for ever.
 bool may_use_openmp = (call_after_fork([] { may_use_openmp = false; }), started_by_exec());
 
+#ifdef __GLIBC__
+// glibc gives freed memory back once there is twice as much as the largest block freed so far. A
+// backward's results pass that, and getting their pages again takes up to half as long as the
+// call. This block is never touched, and a threshold that the user has set stays as it is.
+[[maybe_unused]] const bool keeps_freed_results = [] {
+    void* const volatile block = std::malloc(30 << 20);
+    return std::free(block), true;
+}();
+#endif
+
 }  // namespace
 
 void* allocate_aligned(std::size_t bytes) {
