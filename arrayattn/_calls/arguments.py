@@ -1,4 +1,4 @@
-"""Checks of a call's arrays, and their way to the engines' layout and back.
+"""A call's arrays, checked and collected in the engines' layout.
 
 Only shapes and dtypes are read, so a check never waits for a device.
 """
@@ -9,14 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from arrayattn._calls.call import Call, Operation
+from arrayattn._calls.call import Call, Job, Operation
+from arrayattn._calls.data import Data, Shape
 from arrayattn._calls.options import implementation, is_number
-from arrayattn._engines.arrays import cast, sum_to, widen, working_dtype
-from arrayattn._engines.times import exact_parts
-from arrayattn._routing.dispatch import NUMPY, backend_of, type_name
+from arrayattn._engines.arrays import cast
 from arrayattn_backends.problems import Array
 
-Shape = tuple[int, ...]
 # Where an engine's array came from: its label as the caller knows it, the caller's value, the shape
 # that this was lifted to, the one that it was then broadcast to, and whether it has a gradient.
 # Named fields would add a few percent to a small call's time.
@@ -35,78 +33,16 @@ def opened(x: Any) -> tuple[Any, int]:
     return (x.value, x.earlier) if isinstance(x, Continued) else (x, 0)
 
 
-def _fits(shape: Sequence[int], target: Sequence[int]) -> bool:
-    """Whether `shape` broadcasts to `target` without enlarging it."""
-    if len(shape) > len(target):
-        return False
-    return all(a == 1 or a == b for a, b in zip(shape[::-1], target[::-1], strict=False))
-
-
-class Arguments:
-    """Collects a call's arrays, one method a kind, with all batch axes flattened into one.
-
-    The keywords are the data, `(..., heads, length, width)`. The first sets the number of heads.
-    """
+class Arguments(Data):
+    """Collects a call's arrays, one method a kind, with all batch axes flattened into one."""
 
     def __init__(self, **data: Array) -> None:
-        self.backend = backend = backend_of(**data)
-        self.xp = backend.xp
-        self.lead_name, self.lead = next(iter(data.items()))
-        self.device = backend.device(self.lead)
+        Data.__init__(self, data)
         self.arrays: dict[str, Array] = {}
         self.sources: dict[str, Source] = {}
         self.variables: list[str] = []  # the caller's own floating arrays
-        self.shapes: dict[str, Shape] = {}  # (heads, length, width)
-        self.batch: Shape = ()
-        self.rank = 2
-        for name, x in data.items():
-            self.check(name, x, "float")
-            if x.dtype != self.lead.dtype:
-                raise TypeError(
-                    f"{name} has dtype {x.dtype}, but {self.lead_name} has {self.lead.dtype}: "
-                    "they must have one dtype"
-                )
-            self._measure(name, tuple(x.shape))
-        self.heads = self.shapes[self.lead_name][0]
-        self.working_dtype = working_dtype(self.xp, self.lead.dtype)
         for name, x in data.items():
             self.add_batched(name, x, self.shapes[name], True)
-
-    def check(self, name: str, x: Array, *kinds: str) -> str:
-        """Which of the kinds x is, if it is an array beside the data."""
-        backend = self.backend
-        if not backend.owns(x):
-            hint = "; rfa_dynamics takes like= for this" if name.startswith("dynamics") else ""
-            raise TypeError(
-                f"{name} is {type_name(x)}, but must be a {backend.name} array "
-                f"like {self.lead_name}{hint}"
-            )
-        if (kind := backend.kind(x)) not in kinds:
-            check_kind(kind, name, x, kinds)
-        if x is not self.lead and backend.device(x) != self.device:
-            raise ValueError(
-                f"{name} is on device {backend.device(x)}, but {self.lead_name} is on {self.device}"
-            )
-        return kind
-
-    def _measure(self, name: str, shape: Shape) -> None:
-        if len(shape) < 2:
-            raise ValueError(f"{name} has shape {shape}; expected (..., heads, length, width)")
-        if len(shape) > self.rank:
-            self.rank = len(shape)
-        self.shapes[name] = shape[-3:] if len(shape) > 2 else (1, *shape)
-        batch = shape[:-3]
-        if not self.batch:
-            self.batch = batch
-        elif batch != self.batch:
-            size = max(len(batch), len(self.batch))
-            old, new = ((1,) * (size - len(x)) + x for x in (self.batch, batch))
-            merged = tuple(b if a == 1 else a for a, b in zip(old, new, strict=True))
-            if not _fits(new, merged):
-                raise ValueError(
-                    f"{name} has shape {shape}, whose batch axes do not broadcast with {self.batch}"
-                )
-            self.batch = merged
 
     def add(self, name: str, x: Array, source: Source) -> None:
         self.arrays[name], self.sources[name] = x, source
@@ -133,53 +69,7 @@ class Arguments:
         return self.add(name, x if tuple(x.shape) == flat else xp.reshape(x, flat), source)
 
     def checked(self, operation: Operation, impl: str = "portable") -> "Checked":
-        return Call(operation, self.backend, implementation(impl), tuple(self.variables)), self
-
-    def require_same(self, axis: str, first: str, second: str) -> None:
-        index = ("heads", "length", "width").index(axis)
-        expected, found = self.shapes[first][index], self.shapes[second][index]
-        if expected != found:
-            raise ValueError(
-                f"{second} and {first} differ in {axis}: (heads, length, width) is "
-                f"{self.shapes[second]} for {second} and {self.shapes[first]} for {first}"
-            )
-
-    def require_same_shape(self, first: str, second: str) -> None:
-        if self.shapes[first] != self.shapes[second]:
-            for axis in ("heads", "length", "width"):
-                self.require_same(axis, first, second)
-
-    def require_keys_and_values(self) -> None:
-        """The data named k and v suit each other and the queries."""
-        self.require_same("width", self.lead_name, "k")
-        self.require_same("length", "k", "v")
-        if self.shapes["k"][2] == 0:
-            raise ValueError(f"{self.lead_name} and k have width 0; expected at least 1")
-        for name in ("k", "v"):
-            heads = self.shapes[name][0]
-            if heads != self.heads and (not 0 < heads < self.heads or self.heads % heads):
-                raise ValueError(
-                    f"{name} has {heads} heads, which must divide the {self.heads} heads of "
-                    f"{self.lead_name}. Arrays are (..., heads, length, width)"
-                )
-
-    def require_pairs(self, name: str, reason: str) -> None:
-        if self.shapes[name][2] % 2:
-            raise ValueError(
-                f"{name} has width {self.shapes[name][2]}; {reason}, so it must be even"
-            )
-
-    def length(self, name: str) -> int:
-        return self.shapes[name][1]
-
-    def _check_per_token(self, name: str, x: Array, length: int) -> None:
-        shape = tuple(x.shape)
-        if not shape or shape[-1] != length or not _fits(shape[:-1], self.batch):
-            hint = "" if self.rank > 3 else ". Data with three axes is (heads, length, width)"
-            raise ValueError(
-                f"{name} has shape {shape}; expected {(*self.batch, length)}, the batch axes and "
-                f"the length, with no head axis{hint}"
-            )
+        return Job(operation, Call(self.backend, implementation(impl)), tuple(self.variables)), self
 
     def key_mask(self, key_mask: Array | None, keys: str = "k") -> None:
         if key_mask is not None:
@@ -191,7 +81,7 @@ class Arguments:
 
     def _per_key(self, name: str, x: Array, kind: str, keys: str) -> None:
         self.check(name, x, kind)
-        self._check_per_token(name, x, self.length(keys))
+        self.require_per_token(name, x, self.length(keys))
         self.add_batched(name, x, (self.length(keys),), False)
 
     def require_places(self, start: int | None = None) -> None:
@@ -199,21 +89,6 @@ class Arguments:
         queries, keys = self.length(self.lead_name), self.length("k")
         if "segments" in self.arrays and (reason := unplaced(queries, keys, start)):
             raise ValueError(f"{reason}, so some have no segment")
-
-    def require_broadcast(
-        self, name: str, x: Array, tokens: Shape, heads: int | None = None
-    ) -> Shape:
-        """x broadcasts to (..., H, *tokens). It returns x's own sizes from the heads on."""
-        shape, target = tuple(x.shape), (*self.batch, heads or self.heads, *tokens)
-        if not _fits(shape, target):
-            raise ValueError(f"{name} has shape {shape}, which does not broadcast to {target}")
-        return (1, 1, 1, *shape)[-1 - len(tokens) :]
-
-    def require_batch(self, name: str, x: Array) -> None:
-        if not _fits(tuple(x.shape), self.batch):
-            raise ValueError(
-                f"{name} has shape {tuple(x.shape)}; expected the batch axes, {self.batch}"
-            )
 
     def mask(self, mask: Array | None) -> None:
         if mask is not None:
@@ -274,51 +149,8 @@ class Arguments:
         self.add(name, converted, (label, x, found, shape, kind == "float"))
         return kind
 
-    def times(self, name: str, times: Array | None, tokens: str, label: str | None = None) -> None:
-        """Times as (B or 1, N, parts). They may be NumPy on any backend."""
-        if times is None:
-            return
-        backend, dtype = self.backend, self.backend.widest_float(self.lead)
-        times, label = backend.adopted(times, self.lead), label or name
-        on_host = not backend.owns(times) and NUMPY.owns(times)
-        if on_host:
-            check_kind(kind := NUMPY.kind(times), label, times, ("float", "integer"))
-        else:
-            kind = self.check(label, times, "float", "integer")
-        self._check_per_token(label, times, self.length(tokens))
-        if on_host:
-            host_dtype = np.float64 if dtype == self.xp.float64 else np.float32
-            parts = backend.from_numpy(exact_parts(NUMPY, times, host_dtype), self.lead)
-        else:
-            parts = exact_parts(backend, times, dtype)
-        self.add_batched(name, parts, tuple(parts.shape[-2:]), False, shareable=True)
-        _, _, lifted, spread, _ = self.sources[name]
-        self.add(name, self.arrays[name], (label, times, lifted, spread, kind == "float"))
 
-    def unflatten(self, out: Array) -> Array:
-        """An engine's result, (B, H, ...) or (B,), with the caller's batch axes."""
-        shape = (*self.batch, *out.shape[2 if self.rank == 2 else 1 :])
-        return out if tuple(out.shape) == shape else self.xp.reshape(out, shape)
-
-    def unflatten_all(self, outputs: Sequence[Array]) -> Array:
-        """A call's one output, or a tuple of them."""
-        if len(outputs) == 1:
-            return self.unflatten(outputs[0])
-        return tuple(self.unflatten(x) for x in outputs)
-
-    def restore_gradient(self, name: str, gradient: Array) -> Array:
-        """The gradient of an engine's array, as the gradient of what the caller passed."""
-        xp, (_, value, lifted, spread, _) = self.xp, self.sources[name]
-        if spread != lifted:
-            gradient = sum_to(xp, xp.reshape(widen(xp, gradient), spread), lifted)
-        if name in ("times", "query_times"):  # every part has the time's gradient
-            gradient = xp.reshape(gradient[..., 0], tuple(value.shape))
-        if not self.backend.owns(value):
-            return gradient
-        return cast(xp, xp.reshape(gradient, tuple(value.shape)), value.dtype)
-
-
-Checked = tuple[Call, Arguments]
+Checked = tuple[Job, Arguments]
 
 
 def unplaced(queries: int, keys: int, start: int | None) -> str | None:
@@ -336,19 +168,3 @@ def _number_kind(x: object, kinds: Sequence[str]) -> str | None:
     if not is_number(x):
         return None
     return "integer" if "integer" in kinds and isinstance(x, (int, np.integer)) else "float"
-
-
-_EXPECTED = {
-    "float": "real floating point",
-    "integer": "integer",
-    "bool": "boolean (True means 'may attend')",
-}
-
-
-def check_kind(kind: str, name: str, x: Array, kinds: Sequence[str]) -> None:
-    if kind not in kinds:
-        expected = " or ".join(_EXPECTED[kind] for kind in kinds)
-        found = type(x).__name__
-        if kind not in (*_EXPECTED, "other"):
-            found = f"a {kind} {found}"
-        raise TypeError(f"{name} must be a plain {expected} array, not {found} of dtype {x.dtype}")

@@ -1,4 +1,4 @@
-"""The one record of a call, and the `Operation` that a mechanism gives it."""
+"""A mechanism's `Operation`, the `Call` that leads it to the engines, and the `Job` of both."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, overload
 from arrayattn._calls.cache import Cache
 from arrayattn._engines.arrays import cast, sum_heads, sum_to
 from arrayattn._engines.documents import segments_of
+from arrayattn._engines.portable import Blank
 from arrayattn._routing.choice import Problem, Tokenwise, choose
 from arrayattn._routing.dispatch import NUMPY, backend_of
 from arrayattn_backends.problems import (
@@ -85,62 +86,12 @@ class Operation:
 
 
 class Call(NamedTuple):
-    """An operation on one backend and `impl`: a `protocols.Task`, and the way to the engines."""
+    """Where an operation computes, and its way to the engines."""
 
-    operation: Operation
     backend: Backend
-    impl: str  # as `choose` takes it
-    variables: tuple[str, ...] = ()
-
-    @property
-    def outputs(self) -> int:
-        return self.operation.outputs
-
-    def output(self, arrays: Arrays) -> Results:
-        with self.backend.scope(next(iter(arrays.values()))):
-            return self.operation.output(self, arrays)
-
-    def forward(self, arrays: Arrays) -> tuple[Array, ...]:
-        with self.backend.scope(next(iter(arrays.values()))):
-            return tuple(self.operation.forward(self, arrays))
-
-    def backward(
-        self,
-        arrays: Arrays,
-        results: Results,
-        cotangents: Sequence[Array | None],
-        wanted: Sequence[str],
-    ) -> tuple[Array, ...]:
-        xp = self.backend.xp
-        with self.backend.scope(next(iter(arrays.values()))):
-            d_out = xp.zeros_like(results[0]) if cotangents[0] is None else cotangents[0]
-            d_second = cotangents[1] if len(cotangents) > 1 else None  # a log-sum-exp, or a state
-            start = Cotangents(d_out, d_second, frozenset(wanted))
-            found = self.operation.backward(self, arrays, results, start)
-            return tuple(_gradient_of(xp, arrays[name], found.get(name)) for name in wanted)
-
-    def traceable(self) -> "Call":
-        return self._replace(backend=self.backend.traceable(), impl="traced")
-
-    def axes(self, names: Collection[str]) -> Axes | None:
-        # Dropout hashes the batch item and the head, and a call has one seed.
-        return None if "seed" in names else self.operation.axes()
-
-    def with_heads(self, times: int) -> "Call":
-        return self._replace(operation=self.operation.with_heads(times))
-
-    def shapes_only(self) -> "Call":
-        return self._replace(impl="blank")
-
-    def encode(self) -> tuple[str, list[float], list[int]]:
-        lines = [f"{__name__}:rebuild", type(self.operation).__name__, self.impl]
-        numbers: dict[str, list[Any]] = {"float": [], "int": []}
-        for name in self.operation.__dataclass_fields__:
-            option = getattr(self.operation, name)
-            lines.append(_type_word(option))
-            if lines[-1] in numbers:
-                numbers[lines[-1]].append(option)
-        return "\n".join(lines), numbers["float"], numbers["int"]
+    impl: str
+    traced: bool = False  # autodiff follows the portable code
+    blank: bool = False  # nothing is computed: results have the right shapes alone
 
     @overload
     def kernel(self, problem: Pairwise) -> PairwiseKernel: ...
@@ -149,16 +100,18 @@ class Call(NamedTuple):
     @overload
     def kernel(self, problem: Factorised) -> FactorisedKernel: ...
     def kernel(self, problem: Problem) -> Any:
-        return choose(self.backend, self.impl, problem)[0]
+        if self.blank:
+            return Blank(self.backend)
+        return choose(self.backend, self.impl, problem, None, self.traced)[0]
 
     def segments(self, arrays: Arrays) -> Segments | None:
         labels = arrays.get("segments")
-        if labels is None or self.impl == "blank" or 0 in labels.shape:
+        if labels is None or self.blank or 0 in labels.shape:
             return None
         backend = self.backend
         # Another library's dozen small operations would take a tenth of a short call.
         host = None if backend.on_accelerator(labels) else backend.host_copy(labels)
-        if host is None or self.impl == "traced":
+        if host is None or self.traced:
             return segments_of(backend, labels)
         return Segments(*(backend.from_numpy(x, labels) for x in segments_of(NUMPY, host)))
 
@@ -168,11 +121,14 @@ class Call(NamedTuple):
     def pairwise_backward(
         self, problem: Pairwise, attended: Attended, cotangents: Cotangents
     ) -> Gradients:
-        kernel: PairwiseBackward = choose(self.backend, self.impl, problem, cotangents.wanted)[0]
+        if self.blank:
+            return {}
+        wanted = cotangents.wanted
+        kernel: PairwiseBackward = choose(self.backend, self.impl, problem, wanted, self.traced)[0]
         # Only the code that found the statistics gets the same bits for a logit again.
         if not kernel.has_backward or kernel.name != self.kernel(problem).name:
             problem = problem._replace(needs_statistics=True)
-            kernel, _ = choose(self.backend, "auto", problem, cotangents.wanted)
+            kernel, _ = choose(self.backend, "auto", problem, wanted)
             attended = kernel.pairwise_forward(problem)
         return kernel.pairwise_backward(problem, attended, cotangents)
 
@@ -184,6 +140,68 @@ class Call(NamedTuple):
             sum_heads(xp, found[name], x.shape[1]) if name in found else xp.zeros_like(x)
             for name, x in zip("qkv", problem[:3], strict=True)
         ]
+
+
+class Job(NamedTuple):
+    """An operation and its call, as autodiff takes them: a `protocols.Task`."""
+
+    operation: Operation
+    call: Call
+    variables: tuple[str, ...] = ()
+
+    @property
+    def impl(self) -> str:
+        return self.call.impl
+
+    @property
+    def outputs(self) -> int:
+        return self.operation.outputs
+
+    def output(self, arrays: Arrays) -> Results:
+        with self.call.backend.scope(next(iter(arrays.values()))):
+            return self.operation.output(self.call, arrays)
+
+    def forward(self, arrays: Arrays) -> tuple[Array, ...]:
+        with self.call.backend.scope(next(iter(arrays.values()))):
+            return tuple(self.operation.forward(self.call, arrays))
+
+    def backward(
+        self,
+        arrays: Arrays,
+        results: Results,
+        cotangents: Sequence[Array | None],
+        wanted: Sequence[str],
+    ) -> tuple[Array, ...]:
+        xp = self.call.backend.xp
+        with self.call.backend.scope(next(iter(arrays.values()))):
+            d_out = xp.zeros_like(results[0]) if cotangents[0] is None else cotangents[0]
+            d_second = cotangents[1] if len(cotangents) > 1 else None  # a log-sum-exp, or a state
+            start = Cotangents(d_out, d_second, frozenset(wanted))
+            found = self.operation.backward(self.call, arrays, results, start)
+            return tuple(_gradient_of(xp, arrays[name], found.get(name)) for name in wanted)
+
+    def traceable(self) -> "Job":
+        return self._replace(call=Call(self.call.backend.traceable(), "portable", traced=True))
+
+    def axes(self, names: Collection[str]) -> Axes | None:
+        # Dropout hashes the batch item and the head, and a call has one seed.
+        return None if "seed" in names else self.operation.axes()
+
+    def with_heads(self, times: int) -> "Job":
+        return self._replace(operation=self.operation.with_heads(times))
+
+    def shapes_only(self) -> "Job":
+        return self._replace(call=Call(self.call.backend, "portable", blank=True))
+
+    def encode(self) -> tuple[str, list[float], list[int]]:
+        lines = [f"{__name__}:rebuild", type(self.operation).__name__, self.impl]
+        numbers: dict[str, list[Any]] = {"float": [], "int": []}
+        for name in self.operation.__dataclass_fields__:
+            option = getattr(self.operation, name)
+            lines.append(_type_word(option))
+            if lines[-1] in numbers:
+                numbers[lines[-1]].append(option)
+        return "\n".join(lines), numbers["float"], numbers["int"]
 
 
 def _gradient_of(xp: Any, x: Array, gradient: Array | None) -> Array:
@@ -202,10 +220,10 @@ def _type_word(option: object) -> str:
     return "int" if isinstance(option, int) else "float"
 
 
-def rebuild(text: str, floats: Sequence[float], integers: Sequence[int], like: Array) -> Call:
-    """The inverse of `Call.encode`."""
+def rebuild(text: str, floats: Sequence[float], integers: Sequence[int], like: Array) -> Job:
+    """The inverse of `Job.encode`."""
     _, kind, impl, *words = text.split("\n")
     # An integer passes untouched, since `int` would tie a compiler's symbol to one value.
     numbers = {"float": iter(floats), "int": iter(integers)}
     options = [next(numbers[x]) if x in numbers else _CONSTANTS.get(x, x[1:]) for x in words]
-    return Call(_OPERATIONS[kind](*options), backend_of(like=like), impl)
+    return Job(_OPERATIONS[kind](*options), Call(backend_of(like=like), impl))

@@ -8,7 +8,7 @@ import numpy as np
 
 from arrayattn._calls.arguments import Arguments, Continued
 from arrayattn._calls.cache import Cache
-from arrayattn._calls.call import Call, Results
+from arrayattn._calls.call import Call, Job, Operation, Results
 from arrayattn._calls.options import UNBOUNDED, count
 from arrayattn._calls.public import prepare
 from arrayattn._routing.dispatch import NUMPY, backend_of, find_backend
@@ -141,14 +141,15 @@ def decode(
         raise TypeError(f"decode takes one of arrayattn's attentions, not {function!r}")
     if "causal" in keywords and not options.setdefault("causal", True):
         raise ValueError("decoding is causal, but causal=False was given")
-    call, arguments = prepare(function, *args, **options)
-    return call.backend.uncompiled(_step, arguments.lead)(call, arguments, state)
+    job, arguments = prepare(function, *args, **options)
+    return arguments.backend.uncompiled(_step, arguments.lead)(job, arguments, state)
 
 
-def _step(call: Call, arguments: Arguments, state: DecodeState) -> Array:
+def _step(job: Job, arguments: Arguments, state: DecodeState) -> Array:
+    operation, call, _ = job
     arguments.require_same("length", "k", arguments.lead_name)
-    description = _description(call, arguments)
-    _check_against_state(call, description, state)
+    description = _description(operation, arguments)
+    _check_against_state(operation, description, state)
     if call.backend.tracks_gradients(arguments.arrays.values()):
         raise RuntimeError(
             "decoding has no gradients, and changes its state in place: call it under "
@@ -157,18 +158,18 @@ def _step(call: Call, arguments: Arguments, state: DecodeState) -> Array:
 
     cache = state._cache.draft()
     if call.backend.compiles_loops:
-        outputs = _step_on_host(call, arguments, cache)
+        outputs = _step_on_host(job, arguments, cache)
     else:
         with call.backend.scope(arguments.lead):
-            outputs = call.operation.decode(call, arguments.arrays, cache)
+            outputs = operation.decode(call, arguments.arrays, cache)
     cache.length += arguments.length("k")
     state._cache, state._first_call = cache, description
     return arguments.unflatten_all(outputs)
 
 
-def _step_on_host(call: Call, arguments: Arguments, cache: Cache) -> Results:
+def _step_on_host(job: Job, arguments: Arguments, cache: Cache) -> Results:
     """The step in NumPy, since a compiler would build a program for each length of the cache."""
-    backend, lead = call.backend, arguments.lead
+    backend, lead = arguments.backend, arguments.lead
     arrays = {name: backend.to_numpy(x) for name, x in arguments.arrays.items()}
     for name, x in arrays.items():
         if name in ("times", "query_times"):
@@ -176,7 +177,7 @@ def _step_on_host(call: Call, arguments: Arguments, cache: Cache) -> Results:
         elif x.dtype.kind == "i":
             arrays[name] = x.astype(np.int64)
     with NUMPY.scope(lead):
-        out, *others = call.operation.decode(call._replace(backend=NUMPY), arrays, cache)
+        out, *others = job.operation.decode(Call(NUMPY, job.impl), arrays, cache)
     return [
         backend.from_numpy(out, lead, lead.dtype),
         *(backend.from_numpy(x, lead) for x in others),
@@ -193,15 +194,15 @@ def _nbytes(x: Array) -> int:
     return math.prod(x.shape) * bits // 8
 
 
-def _description(call: Call, arguments: Arguments) -> dict[str, object]:
+def _description(operation: Operation, arguments: Arguments) -> dict[str, object]:
     """All that must stay the same along a sequence."""
-    options = dict(vars(call.operation))
+    options = dict(vars(operation))
     for name in ("return_lse", "return_state", "state_heads"):
         options.pop(name, None)
     if "left" in options:
         options["window's left"] = options.pop("left")
     return {
-        "mechanism": type(call.operation).__name__,
+        "mechanism": type(operation).__name__,
         "library": arguments.backend.name,
         # As text, since not every library can copy or pickle these.
         "device": str(arguments.device),
@@ -213,8 +214,10 @@ def _description(call: Call, arguments: Arguments) -> dict[str, object]:
     }
 
 
-def _check_against_state(call: Call, description: dict[str, object], state: DecodeState) -> None:
-    if state._cache.horizon is not None and not call.operation.has_far_field:
+def _check_against_state(
+    operation: Operation, description: dict[str, object], state: DecodeState
+) -> None:
+    if state._cache.horizon is not None and not operation.has_far_field:
         raise ValueError("a state's horizon is for rfa_attention alone; others take a window")
     if state._first_call is None:
         return

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from arrayattn._calls.arguments import Arguments, check_kind
-from arrayattn._calls.call import Call, Results
+from arrayattn._calls.arguments import Arguments
+from arrayattn._calls.call import Job, Results
+from arrayattn._calls.data import check_kind
 from arrayattn._calls.public import is_mechanism, prepare
-from arrayattn._engines.arrays import cast
+from arrayattn._engines.arrays import cast, sum_to, widen
 from arrayattn._mechanisms.dynamics import Dynamics, constrain_dynamics, constrain_dynamics_backward
 from arrayattn._mechanisms.merging import merge_attention, merge_attention_backward
 from arrayattn._routing.choice import NoKernelError
@@ -49,8 +50,8 @@ def vjp(
             "To differentiate other code, use a backend that has autodiff: torch, MLX or JAX"
         )
 
-    call, arguments = prepare(function, *args, **options)
-    call = _followable(call, arguments.arrays.values())
+    job, arguments = prepare(function, *args, **options)
+    job = _followable(job, arguments.arrays.values())
     # By argument, the arrays that it became.
     available: dict[str, list[str]] = {}
     for name, (label, *_, has_gradient) in arguments.sources.items():
@@ -63,15 +64,13 @@ def vjp(
     wanted = list(dict.fromkeys(name for x in asked for name in available.get(x, ())))
 
     def pullback(cotangent: Any) -> tuple[Any, ...]:
-        given = [cotangent] if call.outputs == 1 else _pair(cotangent)
+        given = [cotangent] if job.outputs == 1 else _pair(cotangent)
         flat = [
-            None if x is None and call.outputs > 1 else _flat_cotangent(arguments, x, result)
+            None if x is None and job.outputs > 1 else _flat_cotangent(arguments, x, result)
             for x, result in zip(given, results, strict=False)
         ]
-        gradients = _backward(_followable(call, flat), arguments.arrays, results, flat, wanted)
-        found = {
-            x: arguments.restore_gradient(x, d) for x, d in zip(wanted, gradients, strict=True)
-        }
+        gradients = _backward(_followable(job, flat), arguments.arrays, results, flat, wanted)
+        found = {x: _as_given(arguments, x, d) for x, d in zip(wanted, gradients, strict=True)}
 
         def of(argument: str) -> Any:
             parts = {name: found[name] for name in available.get(argument, ())}
@@ -79,12 +78,12 @@ def vjp(
 
         return tuple(map(of, asked))
 
-    results = call.backend.directly(call.forward, arguments.arrays)
-    return arguments.unflatten_all(results[: call.outputs]), pullback
+    results = job.call.backend.directly(job.forward, arguments.arrays)
+    return arguments.unflatten_all(results[: job.outputs]), pullback
 
 
 def _backward(
-    call: Call, arrays: Arrays, results: Results, cotangents: Results, wanted: list[str]
+    job: Job, arrays: Arrays, results: Results, cotangents: Results, wanted: list[str]
 ) -> Results:
     # The others' keys are numbers, so that no operand's name can be one.
     others = {str(n): x for n, x in enumerate([*results, *cotangents]) if x is not None}
@@ -92,9 +91,21 @@ def _backward(
     def backward(every: Arrays) -> Results:
         rest = [every.get(str(n)) for n in range(len(results) + len(cotangents))]
         own = {name: every[name] for name in arrays}
-        return call.backward(own, rest[: len(results)], rest[len(results) :], wanted)
+        return job.backward(own, rest[: len(results)], rest[len(results) :], wanted)
 
-    return call.backend.directly(backward, {**arrays, **others}, [arrays[x] for x in wanted])
+    return job.call.backend.directly(backward, {**arrays, **others}, [arrays[x] for x in wanted])
+
+
+def _as_given(arguments: Arguments, name: str, gradient: Array) -> Array:
+    """The gradient of an engine's array, as the gradient of what the caller passed."""
+    xp, (_, value, lifted, spread, _) = arguments.xp, arguments.sources[name]
+    if spread != lifted:
+        gradient = sum_to(xp, xp.reshape(widen(xp, gradient), spread), lifted)
+    if name in ("times", "query_times"):  # every part has the time's gradient
+        gradient = xp.reshape(gradient[..., 0], tuple(value.shape))
+    if not arguments.backend.owns(value):
+        return gradient
+    return cast(xp, xp.reshape(gradient, tuple(value.shape)), value.dtype)
 
 
 def _pair(cotangent: Any) -> Sequence[Array | None]:
@@ -118,10 +129,10 @@ def _flat_cotangent(arguments: Arguments, cotangent: Array, result: Array) -> Ar
     return xp.reshape(cast(xp, cotangent, out.dtype), tuple(result.shape))
 
 
-def _followable(call: Call, arrays: Collection[Array]) -> Call:
-    """The portable call if autodiff follows these arrays: it takes a kernel's for constants."""
-    if not call.backend.tracks_gradients(arrays):
-        return call
-    if call.impl == "fused":
+def _followable(job: Job, arrays: Collection[Array]) -> Job:
+    """The portable job if autodiff follows these arrays: it takes a kernel's for constants."""
+    if not job.call.backend.tracks_gradients(arrays):
+        return job
+    if job.impl == "fused":
         raise NoKernelError('a transform cannot follow vjp with impl="fused": detach the inputs')
-    return call.traceable()
+    return job.traceable()

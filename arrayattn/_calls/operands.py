@@ -3,9 +3,14 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from arrayattn._calls.arguments import Arguments, Continued
+from arrayattn._calls.data import check_kind
 from arrayattn._calls.options import UNBOUNDED, count, dropout_rate, is_integer, is_number
 from arrayattn._engines.arrays import cast
+from arrayattn._engines.times import exact_parts
+from arrayattn._routing.dispatch import NUMPY
 from arrayattn_backends.problems import Array
 
 ANY_TYPE = ("float", "integer", "bool")
@@ -150,8 +155,32 @@ def add_query_start(arguments: Arguments, start: Any) -> int | None:
     return None
 
 
+def add_times(
+    arguments: Arguments, name: str, times: Array | None, tokens: str, label: str | None = None
+) -> None:
+    """Times as (B or 1, N, parts). They may be NumPy on any backend."""
+    if times is None:
+        return
+    backend, dtype = arguments.backend, arguments.backend.widest_float(arguments.lead)
+    times, label = backend.adopted(times, arguments.lead), label or name
+    on_host = not backend.owns(times) and NUMPY.owns(times)
+    if on_host:
+        check_kind(kind := NUMPY.kind(times), label, times, ("float", "integer"))
+    else:
+        kind = arguments.check(label, times, "float", "integer")
+    arguments.require_per_token(label, times, arguments.length(tokens))
+    if on_host:
+        host_dtype = np.float64 if dtype == arguments.xp.float64 else np.float32
+        parts = backend.from_numpy(exact_parts(NUMPY, times, host_dtype), arguments.lead)
+    else:
+        parts = exact_parts(backend, times, dtype)
+    arguments.add_batched(name, parts, tuple(parts.shape[-2:]), False, shareable=True)
+    _, _, lifted, spread, _ = arguments.sources[name]
+    arguments.add(name, arguments.arrays[name], (label, times, lifted, spread, kind == "float"))
+
+
 def refuse_wrapped_times(arguments: Arguments) -> None:
-    """Call it after `times` and `key_mask`.
+    """Call it after `add_times` and `key_mask`.
 
     A library without 64-bit integers has wrapped larger ones round before they get here. Their
     differences are still right unless some wrapped more often than others, which spreads them over

@@ -21,11 +21,11 @@ def mechanism(check: Callable[P, Checked]) -> Callable[P, Array]:
 
     def public(*args: P.args, **options: P.kwargs) -> Array:
         try:
-            call, arguments = check(*args, **options)
+            job, arguments = check(*args, **options)
         except (TypeError, ValueError) as error:
             add_hint(error, check, args, options)
             raise
-        return arguments.unflatten_all(call.backend.run(call, arguments.arrays))
+        return arguments.unflatten_all(job.call.backend.run(job, arguments.arrays))
 
     # torch.compile limits recompilations per code object, so the mechanisms must not share one.
     public.__code__ = public.__code__.replace(co_name=check.__name__)
@@ -61,8 +61,8 @@ def explain(function: Callable[..., Array], /, *args: Any, **options: Any) -> Ro
 
     The path is a kernel's name, such as "cpu" or "cuda", or "portable", which comes with a reason.
     """
-    call, arguments = prepare(function, *args, **options)
-    problem = call.operation.problem(call, arguments.arrays)
+    (operation, call, _), arguments = prepare(function, *args, **options)
+    problem = operation.problem(call, arguments.arrays)
     if problem is None:
         return Route("portable", f"{function.__name__} has no kernel")
     return route(call.backend, call.impl, problem)

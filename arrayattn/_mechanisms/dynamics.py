@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from arrayattn._calls.arguments import check_kind
+from arrayattn._calls.data import check_kind
 from arrayattn._calls.options import count, flag, is_number, number
 from arrayattn._engines.arrays import at_least, softplus, working_dtype
 from arrayattn._routing.dispatch import NUMPY, backend_of

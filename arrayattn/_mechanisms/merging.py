@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from arrayattn._calls.arguments import check_kind
+from arrayattn._calls.data import check_kind
 from arrayattn._engines.arrays import at_least, cast, lowest, nonzero, working_dtype
 from arrayattn._routing.dispatch import backend_of
 from arrayattn_backends.problems import Array

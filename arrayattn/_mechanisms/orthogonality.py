@@ -144,7 +144,7 @@ class Orthogonality(Operation):
     def _excess(self, call: Call, problem: SoftmaxFactor) -> Array:
         """Summed over the heads."""
         kernel = choose_tokenwise(call.backend, call.impl, problem)[0]
-        if call.impl == "blank" or 0 in problem.x.shape:
+        if call.blank or 0 in problem.x.shape:
             return 0.0
         excess = kernel.gram_forward(problem) if kernel else _Factor(call.backend, problem).excess()
         return call.backend.xp.sum(excess, axis=1)
@@ -167,7 +167,7 @@ class Orthogonality(Operation):
         d_out = widen(backend.xp, cotangents.out)
         d_out = d_out / _documents(backend, factors["k"], d_out.dtype)
         for name, problem in factors.items():
-            if name not in cotangents.wanted or call.impl == "blank" or 0 in problem.x.shape:
+            if name not in cotangents.wanted or call.blank or 0 in problem.x.shape:
                 continue
             d_excess = d_out[:, None] / _entries(problem.x)
             if kernel := choose_tokenwise(backend, call.impl, problem)[0]:

@@ -149,14 +149,14 @@ class PairwiseOperation(Operation):
         segments = call.segments(arrays)
         key_times = query_times = None
         timed = "times" in arrays or "query_times" in arrays
-        if timed and call.impl != "blank":
+        if timed and not call.blank:
             key_times, query_times = engine_times(call.backend, arrays, start, segments)
         return self._problem(
             call, arrays, (start, segments, key_times, query_times), wide_out, None
         )
 
     def _check_starts(self, call: Call, arrays: Arrays) -> None:
-        if call.impl != "blank" and _lacked_without_place(arrays, self.operands):
+        if not call.blank and _lacked_without_place(arrays, self.operands):
             starts = call.backend.host_copy(arrays["query_start"])
             for start in () if starts is None else sorted(set(starts.tolist())):
                 _require_places(arrays, self.operands, start)
@@ -175,27 +175,27 @@ class PairwiseOperation(Operation):
                 if operand != SCALE and cache and cache.length:
                     operands[place] = operands[place] + cache.length
         return Pairwise(
-            arrays["q"],
-            arrays["k"],
-            arrays["v"],
-            formula,
-            tuple(operands),
-            1.0 if SCALE in formula.operands else scale,
-            start,
-            self.left,
-            self.right,
-            get("key_mask"),
-            get("mask"),
-            segments,
-            Dropout(self.dropout, arrays["seed"]) if self.dropout else None,
-            get("sinks"),
-            get("omega"),
-            self.rotate_values,
-            key_times,
-            query_times,
-            self.far_field(arrays),
-            wide_out,
-            self.return_lse or "sinks" in arrays,
+            q=arrays["q"],
+            k=arrays["k"],
+            v=arrays["v"],
+            formula=formula,
+            operands=tuple(operands),
+            scale=1.0 if SCALE in formula.operands else scale,
+            query_start=start,
+            left=self.left,
+            right=self.right,
+            key_mask=get("key_mask"),
+            mask=get("mask"),
+            segments=segments,
+            dropout=Dropout(self.dropout, arrays["seed"]) if self.dropout else None,
+            sinks=get("sinks"),
+            omega=get("omega"),
+            rotate_values=self.rotate_values,
+            key_times=key_times,
+            query_times=query_times,
+            far_field=self.far_field(arrays),
+            wide_out=wide_out,
+            needs_statistics=self.return_lse or "sinks" in arrays,
         )
 
     def _outputs(self, xp: Any, attended: Attended, dtype: Any) -> list[Array]:

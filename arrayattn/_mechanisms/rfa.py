@@ -12,7 +12,7 @@ from typing import Any
 
 from arrayattn._calls.arguments import Arguments, Checked, unplaced
 from arrayattn._calls.call import Call
-from arrayattn._calls.operands import add_operand
+from arrayattn._calls.operands import add_operand, add_times
 from arrayattn._calls.options import choice, flag, number
 from arrayattn._calls.public import mechanism
 from arrayattn._mechanisms.dynamics import Dynamics, as_dynamics
@@ -165,8 +165,8 @@ def rfa_attention(
     operands = (
         _OPERANDS if bias is None else _OPERANDS + add_operand(arguments, "bias", bias, "pair")
     )
-    arguments.times("times", times, "k")
-    arguments.times("query_times", query_times, "q")
+    add_times(arguments, "times", times, "k")
+    add_times(arguments, "query_times", query_times, "q")
     shared = shared_options(
         arguments, causal, key_mask, mask, window, segments, query_start, dropout, seed, return_lse
     )

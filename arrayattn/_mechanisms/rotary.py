@@ -7,7 +7,7 @@ import numpy as np
 
 from arrayattn._calls.arguments import Arguments, Checked
 from arrayattn._calls.call import Call, Operation, Results
-from arrayattn._calls.operands import refuse_wrapped_times
+from arrayattn._calls.operands import add_times, refuse_wrapped_times
 from arrayattn._calls.options import TINY, choice, number
 from arrayattn._calls.public import mechanism
 from arrayattn._engines.arrays import cast, hide, widen
@@ -74,7 +74,7 @@ def _check(
 ) -> Checked:
     arguments = Arguments(x=x)
     arguments.require_pairs("x", "rope turns pairs of features")
-    arguments.times("times", positions, "x", name)
+    add_times(arguments, "times", positions, "x", name)
     arguments.key_mask(key_mask, "x")
     arguments.segments(segments, "x")
     if positions is not None:
@@ -117,7 +117,7 @@ class Rotary(Operation):
         return Rotation(x, parts, segments, self._frequencies(call.backend, x), self.adjacent)
 
     def _turn(self, call: Call, problem: Rotation) -> Array:
-        if call.impl == "blank" or 0 in problem.x.shape:
+        if call.blank or 0 in problem.x.shape:
             return call.backend.xp.zeros_like(problem.x)
         kernel = choose_tokenwise(call.backend, call.impl, problem)[0]
         return kernel.rotate(problem) if kernel else _rotated(call.backend, problem)

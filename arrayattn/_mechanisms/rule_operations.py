@@ -44,7 +44,7 @@ class RuleInParts(Rule):
     ) -> Pairwise:
         backend, given = call.backend, operands_of(self.operands)
         problem = super()._problem(call, arrays, layout, wide_out, cache)
-        if call.impl == "blank":
+        if call.blank:
             return problem
         # A cache has to hold every part, since any later token may need them.
         ordinary = cache is None and all(
@@ -95,7 +95,7 @@ def _on_host_if_quicker(
     """`work(backend, problem, *arrays)`, by NumPy where torch's small operations would show."""
     backend, q = call.backend, problem.q
     is_plain = problem.segments is None and isinstance(problem.query_start, int)
-    if backend.name == "torch" and call.impl != "traced" and is_plain and is_at_hand(backend, q):
+    if backend.name == "torch" and not call.traced and is_plain and is_at_hand(backend, q):
         given = (problem.key_mask, *arrays)
         copies = [x if x is None else backend.host_copy(x) for x in given]
         if all(x is None or y is not None for x, y in zip(given, copies, strict=True)):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from arrayattn._calls.arguments import Arguments, Checked, opened
-from arrayattn._calls.operands import ANY_TYPE, add_operand
+from arrayattn._calls.operands import ANY_TYPE, add_operand, add_times
 from arrayattn._calls.options import flag, optional_scale
 from arrayattn._calls.public import mechanism
 from arrayattn._calls.rules import Definition, bound, signature_of
@@ -106,8 +106,8 @@ def _checker(recording: Recording, defaults: dict[str, Any]) -> Callable[..., Ch
             add_rotation(arguments, omega, rotate_values, "omega", shared=True)
         if sinks is not None:
             arguments.per_head("sinks", sinks)
-        arguments.times("times", times, "k")
-        arguments.times("query_times", query_times, "q")
+        add_times(arguments, "times", times, "k")
+        add_times(arguments, "query_times", query_times, "q")
         shared = shared_options(
             arguments,
             causal,

@@ -127,5 +127,14 @@ def plain_softmax(
     q: Array, k: Array, v: Array, scale: float | None, causal: bool, key_mask: Array | None
 ) -> Pairwise:
     """The problem that other mechanisms are built from."""
-    scale, start, right = default_scale(scale, k), k.shape[2] - q.shape[2], 0 if causal else None
-    return Pairwise(q, k, v, softmax_formula(), (), scale, start, None, right, key_mask)
+    return Pairwise(
+        q,
+        k,
+        v,
+        formula=softmax_formula(),
+        operands=(),
+        scale=default_scale(scale, k),
+        query_start=k.shape[2] - q.shape[2],
+        right=0 if causal else None,
+        key_mask=key_mask,
+    )

@@ -43,22 +43,20 @@ class Route(_RouteFields):
 
 
 def choose(
-    backend: Backend, impl: str, problem: Problem, wanted: Wanted = None
+    backend: Backend, impl: str, problem: Problem, wanted: Wanted = None, traced: bool = False
 ) -> tuple[Any, str | None]:
     """What solves the problem, with its engine's protocol, and the reason if that is no kernel.
 
-    Beside the public values, `impl` may be "traced", for portable code that autodiff can follow, or
-    "blank", for results of the right shape alone. `wanted` is given for a pairwise backward.
+    `wanted` is given for a pairwise backward. Autodiff can follow portable code that is `traced`.
     """
-    if impl == "blank" or 0 in problem.q.shape:
+    if 0 in problem.q.shape:
         return Blank(backend), "an axis is empty, so there is nothing to compute"
     if 0 in problem.v.shape:  # a sink, or keys without values, still have a log-sum-exp
         has_statistics = isinstance(problem, Pairwise) and problem.needs_statistics
         solver = Portable if has_statistics else Blank
         return solver(backend), "an axis is empty, so there is nothing to compute"
-    if impl in ("portable", "traced"):
-        portable = Portable(backend, impl == "traced")
-        return for_problem(portable, problem), 'impl="portable" was asked for'
+    if impl == "portable":
+        return for_problem(Portable(backend, traced), problem), 'impl="portable" was asked for'
     found = _kernel_or_reason(backend, problem, wanted)
     if not isinstance(found, str):
         return found, None
@@ -81,9 +79,9 @@ def choose_tokenwise(
     backend: Backend, impl: str, problem: Tokenwise
 ) -> tuple[TokenwiseKernel | None, str | None]:
     """The kernel, or None and the reason why the mechanism's own code is to run."""
-    if impl == "blank" or 0 in problem.x.shape:
+    if 0 in problem.x.shape:
         return None, "an axis is empty, so there is nothing to compute"
-    if impl in ("portable", "traced"):
+    if impl == "portable":
         return None, 'impl="portable" was asked for'
     kernels = backend.kernels(problem.x)
     reason = "its only kernel is for NumPy and torch on a CPU"

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from arrayattn._calls.arguments import check_kind
+from arrayattn._calls.data import check_kind
 from arrayattn._engines.arrays import cast, nonzero
 from arrayattn._routing.dispatch import backend_of, find_backend
 from arrayattn_backends.problems import Array

@@ -74,9 +74,9 @@ def rfa_heads(
     The mean lag uses `attention_weights`, with each row scaled to sum to one, and leaves out padded
     queries and those with no weight. `rows` limits it to some queries. No N×N array is held.
     """
-    call, arguments = prepare(rfa_attention, q, k, v, dynamics, **options)
+    (operation, call, _), arguments = prepare(rfa_attention, q, k, v, dynamics, **options)
     backend, xp = call.backend, arguments.xp
-    problem = call.operation.problem(call, arguments.arrays)
+    problem = operation.problem(call, arguments.arrays)
     assert isinstance(problem, Pairwise)
     (batch, _, queries, _), keys = problem.q.shape, problem.k.shape[2]
     chosen = chosen_rows(rows, queries)

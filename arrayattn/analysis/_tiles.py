@@ -23,8 +23,8 @@ def visited_tiles(function: Callable[..., Array], /, *args: Any, **options: Any)
 
     It computes the call if the choice depends on the result, as it does for a rule that fades.
     """
-    call, arguments = prepare(function, *args, **options)
-    problem = call.operation.problem(call, arguments.arrays)
+    (operation, call, _), arguments = prepare(function, *args, **options)
+    problem = operation.problem(call, arguments.arrays)
     live = live_tiles(call.backend, call.impl, problem)
     if live is None:
         raise ValueError(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from arrayattn._calls.call import Call
+from arrayattn._calls.call import Call, Job
 from arrayattn._calls.public import prepare
 from arrayattn._engines.arrays import cast, softmax
 from arrayattn._engines.scoring import Scoring
@@ -37,13 +37,13 @@ def attention_weights(
         rows: the queries to take, as indices or a slice. All of them by default. Memory follows
             the size of the result.
     """
-    call, arguments = prepare(function, *args, **options)
+    job, arguments = prepare(function, *args, **options)
     xp = arguments.xp
     if "v" not in arguments.shapes:
         raise TypeError(f"{function.__name__} is not an attention, so it has no weights")
-    if isinstance(call.operation, StateOperation):
-        _require_weighted_sum(function.__name__, call.operation, arguments.arrays)
-        call = call._replace(operation=replace(call.operation, return_state=False))
+    if isinstance(job.operation, StateOperation):
+        _require_weighted_sum(function.__name__, job.operation, arguments.arrays)
+        job = job._replace(operation=replace(job.operation, return_state=False))
     q, chosen = (
         arguments.arrays[arguments.lead_name],
         chosen_rows(rows, arguments.length(arguments.lead_name)),
@@ -54,10 +54,10 @@ def attention_weights(
             xp.zeros(shape, dtype=q.dtype, device=arguments.backend.device(q))
         )
 
-    if call.backend.tracks_gradients(arguments.arrays.values()):
-        call = call.traceable()
-    with call.backend.scope(q):
-        blocks = [cast(xp, block, q.dtype) for block in _blocks(call, arguments.arrays, chosen)]
+    if arguments.backend.tracks_gradients(arguments.arrays.values()):
+        job = job.traceable()
+    with arguments.backend.scope(q):
+        blocks = [cast(xp, block, q.dtype) for block in _blocks(job, arguments.arrays, chosen)]
     return arguments.unflatten(join(xp, blocks, 2))
 
 
@@ -92,7 +92,7 @@ def map_rows(
 ) -> list[Array]:
     """`use(run, weights)` for each run of consecutive rows and its (B, H, rows, Nk) weights."""
     backend, xp, keys = call.backend, call.backend.xp, problem.k.shape[2]
-    scoring = Scoring(backend, problem, plan(problem.formula, traced=call.impl == "traced"))
+    scoring = Scoring(backend, problem, plan(problem.formula, traced=call.traced))
     results: list[Array] = []
     for run in _runs(chosen):
         tile = scoring.tiling.tile(run, slice(0, keys), results[-1:])
@@ -116,8 +116,8 @@ def _runs(rows: list[int]) -> Iterator[slice]:
             start = end
 
 
-def _blocks(call: Call, arrays: Arrays, chosen: list[int]) -> list[Array]:
-    operation = call.operation
+def _blocks(job: Job, arrays: Arrays, chosen: list[int]) -> list[Array]:
+    operation, call, _ = job
     # Their result is one softmax over v. The probe is slower, but right for any other mechanism.
     if isinstance(operation, (PairwiseOperation, Rpc)):
         problem = operation.problem(call, arrays)
@@ -127,18 +127,18 @@ def _blocks(call: Call, arrays: Arrays, chosen: list[int]) -> list[Array]:
         return map_rows(call, problem, chosen, lambda _, weights: weights)
     if call.impl == "fused":
         # The call fits a kernel, but the probe's values have another width and may not.
-        call = call._replace(impl="auto")
+        job = job._replace(call=call._replace(impl="auto"))
     starts = range(0, len(chosen), _BLOCK)
-    return [_probe(call, arrays, chosen[start : start + _BLOCK]) for start in starts]
+    return [_probe(job, arrays, chosen[start : start + _BLOCK]) for start in starts]
 
 
-def _probe(call: Call, arrays: Arrays, rows: list[int]) -> Array:
+def _probe(job: Job, arrays: Arrays, rows: list[int]) -> Array:
     """Rows of an operation that is linear in v: the pullback of a one-hot column for each."""
-    xp, q = call.backend.xp, next(iter(arrays.values()))
-    (batch, _, queries, _), device = q.shape, call.backend.device(q)
+    xp, q = job.call.backend.xp, next(iter(arrays.values()))
+    (batch, _, queries, _), device = q.shape, job.call.backend.device(q)
     heads = max(x.shape[1] for x in (q, arrays["k"], arrays["v"]))
     shape = (batch, heads, arrays["v"].shape[2], len(rows))
     arrays = {**arrays, "v": xp.zeros(shape, dtype=q.dtype, device=device)}
     one_hot = xp.arange(queries, device=device)[:, None] == xp.asarray(rows, device=device)
     cotangent = xp.broadcast_to(xp.astype(one_hot, q.dtype), (batch, heads, queries, len(rows)))
-    return call.backward(arrays, call.forward(arrays), [cotangent], ["v"])[0].mT
+    return job.backward(arrays, job.forward(arrays), [cotangent], ["v"])[0].mT

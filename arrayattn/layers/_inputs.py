@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from arrayattn._calls.arguments import check_kind
+from arrayattn._calls.data import check_kind
 from arrayattn._calls.decoding import DecodeState
 from arrayattn._routing.dispatch import backend_of
 from arrayattn_backends.problems import Array

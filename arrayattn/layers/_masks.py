@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from arrayattn._calls.arguments import check_kind
+from arrayattn._calls.data import check_kind
 from arrayattn._routing.dispatch import backend_of
 from arrayattn.layers._base import Layer
 from arrayattn_backends.problems import Array

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import arrayattn as aa
-from arrayattn._calls.call import Call
+from arrayattn._calls.call import Job
 from examples.state_gallery import gated_deltanet
 from tests.compare import assert_close
 
@@ -90,13 +90,13 @@ def calls(monkeypatch):
     made = {"forward": [], "backward": []}
 
     def watch(name, kind):
-        method = getattr(Call, name)
+        method = getattr(Job, name)
 
         def watched(call, arrays, *rest):
             made[kind].append(np.prod(next(iter(arrays.values())).shape[:2]))
             return method(call, arrays, *rest)
 
-        monkeypatch.setattr(Call, name, watched)
+        monkeypatch.setattr(Job, name, watched)
 
     for name, kind in [("output", "forward"), ("forward", "forward"), ("backward", "backward")]:
         watch(name, kind)
