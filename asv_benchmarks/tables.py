@@ -8,6 +8,7 @@ from asv_benchmarks.benchmarks import (
     batches,
     fused_models,
     on_jax,
+    on_mlx,
     peers,
     portable,
     rules,
@@ -298,6 +299,21 @@ TABLES = {
         f"backward, target ≤ {targets.LongSequenceMemory.limit // MIB} MiB",
         targets.LongSequenceMemory,
         memory_cell,
+    ),
+    "mlx": Table(
+        "MLX on a CPU against the same call on NumPy arrays, at {short} and {long}, ".format(
+            **on_mlx.SHAPES
+        )
+        + f"target ≤ {on_mlx.AgainstNumPy.limit}",
+        on_mlx.AgainstNumPy,
+        ratio_cell,
+        ["Work"],
+        1,
+    ),
+    "mlx-token": Table(
+        f"A decoded token in MLX against NumPy, target ≤ {on_mlx.TokenAgainstNumPy.limit}",
+        on_mlx.TokenAgainstNumPy,
+        ratio_cell,
     ),
     "jax-compiling": Table(
         "Compiling `jit(grad)` of a causal call in JAX, target ≤ 5 s",

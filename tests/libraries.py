@@ -181,15 +181,12 @@ class MLX(Library):
     name = "mlx"
     package = "mlx.core"
     dtypes = ("float64", "float32", "float16", "bfloat16")
-    kernel = "metal" if HAS_APPLE_GPU else "mx.fast"
-    fused_mechanisms = MECHANISMS if HAS_APPLE_GPU else ("softmax", "rpc", "scaled")
+    kernel = "metal" if HAS_APPLE_GPU else "cpu"
     has_autodiff = True
     is_slow = sys.platform != "darwin"
 
     def fuses(self, call, dtype):
-        if HAS_APPLE_GPU:
-            return metal_fuses(call, dtype)
-        return call.mechanism in self.fused_mechanisms and dtype != "float64"
+        return metal_fuses(call, dtype) if HAS_APPLE_GPU else super().fuses(call, dtype)
 
     def using(self, dtype):
         return self.xp.stream(self.xp.cpu) if dtype == "float64" else contextlib.nullcontext()

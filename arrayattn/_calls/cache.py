@@ -34,6 +34,7 @@ class Cache:
         self.runs: dict[str, _Tokens] = {}
         self.fixed: dict[str, Array] = {}  # like the runs, each has a batch axis first
         self.summed = False  # whether tokens have gone into sums, from which none can be taken
+        self.in_numpy = False  # whatever library the calls come from
         self.gaps: Gaps | None = None
         self.next_review = 0  # the length from which to look again for keys to drop
 
@@ -42,6 +43,7 @@ class Cache:
         draft = Cache(self.horizon)
         draft.length, draft.runs, draft.fixed = self.length, dict(self.runs), dict(self.fixed)
         draft.summed, draft.gaps, draft.next_review = self.summed, self.gaps, self.next_review
+        draft.in_numpy = self.in_numpy
         return draft
 
     def branch(self) -> "Cache":

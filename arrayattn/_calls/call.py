@@ -4,6 +4,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, overload
 
+import numpy as np
+
 from arrayattn._calls.cache import Cache
 from arrayattn._engines.arrays import cast, sum_heads, sum_to
 from arrayattn._engines.documents import segments_of
@@ -25,6 +27,7 @@ from arrayattn_backends.protocols import (
     Axes,
     Backend,
     FactorisedKernel,
+    Host,
     PairwiseBackward,
     PairwiseKernel,
     RecurrentKernel,
@@ -189,6 +192,19 @@ class Job(NamedTuple):
 
     def with_heads(self, times: int) -> "Job":
         return self._replace(operation=self.operation.with_heads(times))
+
+    def on_numpy(self, views: Arrays) -> tuple["Job", Arrays]:
+        arrays = dict(views)
+        for name, x in views.items():
+            if name in ("times", "query_times"):
+                arrays[name] = x.astype(np.float64, copy=False)
+            elif x.dtype.kind == "i" and name != "seed":
+                arrays[name] = x.astype(np.int64, copy=False)
+        return Job(self.operation, Call(NUMPY, self.call.impl), self.variables), arrays
+
+    def host(self, like: Array) -> Host | None:
+        """Where its backend would make it, if not in the library of `like`."""
+        return None if self.call.impl == "portable" else self.call.backend.host(like)
 
     def shapes_only(self) -> "Job":
         return self._replace(call=Call(self.call.backend, "portable", blank=True))

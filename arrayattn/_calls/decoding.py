@@ -8,7 +8,7 @@ import numpy as np
 
 from arrayattn._calls.arguments import Arguments, Continued
 from arrayattn._calls.cache import Cache
-from arrayattn._calls.call import Call, Job, Operation, Results
+from arrayattn._calls.call import Job, Operation, Results
 from arrayattn._calls.options import UNBOUNDED, count
 from arrayattn._calls.public import prepare
 from arrayattn._routing.dispatch import NUMPY, backend_of, find_backend
@@ -142,7 +142,7 @@ def decode(
     if "causal" in keywords and not options.setdefault("causal", True):
         raise ValueError("decoding is causal, but causal=False was given")
     job, arguments = prepare(function, *args, **options)
-    return arguments.backend.uncompiled(_step, arguments.lead)(job, arguments, state)
+    return arguments.backend.uncompiled(_step, arguments.arrays)(job, arguments, state)
 
 
 def _step(job: Job, arguments: Arguments, state: DecodeState) -> Array:
@@ -157,8 +157,11 @@ def _step(job: Job, arguments: Arguments, state: DecodeState) -> Array:
         )
 
     cache = state._cache.draft()
-    if call.backend.compiles_loops:
-        outputs = _step_on_host(job, arguments, cache)
+    if state._first_call is None:
+        # A compiler would build a program for each length of the cache.
+        cache.in_numpy = call.backend.compiles_loops or job.host(arguments.lead) is not None
+    if cache.in_numpy:
+        outputs = _step_in_numpy(job, arguments, cache)
     else:
         with call.backend.scope(arguments.lead):
             outputs = operation.decode(call, arguments.arrays, cache)
@@ -167,17 +170,12 @@ def _step(job: Job, arguments: Arguments, state: DecodeState) -> Array:
     return arguments.unflatten_all(outputs)
 
 
-def _step_on_host(job: Job, arguments: Arguments, cache: Cache) -> Results:
-    """The step in NumPy, since a compiler would build a program for each length of the cache."""
-    backend, lead = arguments.backend, arguments.lead
-    arrays = {name: backend.to_numpy(x) for name, x in arguments.arrays.items()}
-    for name, x in arrays.items():
-        if name in ("times", "query_times"):
-            arrays[name] = x.astype(np.float64)
-        elif x.dtype.kind == "i":
-            arrays[name] = x.astype(np.int64)
+def _step_in_numpy(job: Job, arguments: Arguments, cache: Cache) -> Results:
+    backend, lead, arrays = arguments.backend, arguments.lead, arguments.arrays
+    views = host.views(arrays) if (host := backend.host(lead)) else None
+    job, views = job.on_numpy(views or {name: backend.to_numpy(x) for name, x in arrays.items()})
     with NUMPY.scope(lead):
-        out, *others = job.operation.decode(Call(NUMPY, job.impl), arrays, cache)
+        out, *others = job.operation.decode(job.call, views, cache)
     return [
         backend.from_numpy(out, lead, lead.dtype),
         *(backend.from_numpy(x, lead) for x in others),

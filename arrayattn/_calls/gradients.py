@@ -1,7 +1,7 @@
 """Gradients without autodiff."""
 
 import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from arrayattn._mechanisms.merging import merge_attention, merge_attention_backw
 from arrayattn._routing.choice import NoKernelError
 from arrayattn._routing.dispatch import type_name
 from arrayattn_backends.problems import Array
-from arrayattn_backends.protocols import Arrays
+from arrayattn_backends.protocols import Arrays, Backend, Host, Task
 
 Pullback = Callable[[Any], tuple[Any, ...]]
 
@@ -51,7 +51,10 @@ def vjp(
         )
 
     job, arguments = prepare(function, *args, **options)
-    job = _followable(job, arguments.arrays.values())
+    backend, arrays, host = arguments.backend, arguments.arrays, job.host(arguments.lead)
+    is_followed = host.is_followed if host else backend.tracks_gradients
+    followed = is_followed(arrays.values())
+    task = _task(job, host, followed)
     # By argument, the arrays that it became.
     available: dict[str, list[str]] = {}
     for name, (label, *_, has_gradient) in arguments.sources.items():
@@ -69,7 +72,12 @@ def vjp(
             None if x is None and job.outputs > 1 else _flat_cotangent(arguments, x, result)
             for x, result in zip(given, results, strict=False)
         ]
-        gradients = _backward(_followable(job, flat), arguments.arrays, results, flat, wanted)
+        later, kept = task, results
+        if not followed and is_followed([x for x in flat if x is not None]):
+            later = _task(job, host, True)
+            if host:  # what it kept is for the host's backward
+                kept = backend.directly(later.forward, arrays)
+        gradients = _backward(backend, later, arrays, kept, flat, wanted)
         found = {x: _as_given(arguments, x, d) for x, d in zip(wanted, gradients, strict=True)}
 
         def of(argument: str) -> Any:
@@ -78,12 +86,17 @@ def vjp(
 
         return tuple(map(of, asked))
 
-    results = job.call.backend.directly(job.forward, arguments.arrays)
+    results = backend.directly(task.forward, arrays)
     return arguments.unflatten_all(results[: job.outputs]), pullback
 
 
 def _backward(
-    job: Job, arrays: Arrays, results: Results, cotangents: Results, wanted: list[str]
+    backend: Backend,
+    task: Task,
+    arrays: Arrays,
+    results: Results,
+    cotangents: Results,
+    wanted: list[str],
 ) -> Results:
     # The others' keys are numbers, so that no operand's name can be one.
     others = {str(n): x for n, x in enumerate([*results, *cotangents]) if x is not None}
@@ -91,9 +104,9 @@ def _backward(
     def backward(every: Arrays) -> Results:
         rest = [every.get(str(n)) for n in range(len(results) + len(cotangents))]
         own = {name: every[name] for name in arrays}
-        return job.backward(own, rest[: len(results)], rest[len(results) :], wanted)
+        return task.backward(own, rest[: len(results)], rest[len(results) :], wanted)
 
-    return job.call.backend.directly(backward, {**arrays, **others}, [arrays[x] for x in wanted])
+    return backend.directly(backward, {**arrays, **others}, [arrays[x] for x in wanted])
 
 
 def _as_given(arguments: Arguments, name: str, gradient: Array) -> Array:
@@ -129,9 +142,11 @@ def _flat_cotangent(arguments: Arguments, cotangent: Array, result: Array) -> Ar
     return xp.reshape(cast(xp, cotangent, out.dtype), tuple(result.shape))
 
 
-def _followable(job: Job, arrays: Collection[Array]) -> Job:
-    """The portable job if autodiff follows these arrays: it takes a kernel's for constants."""
-    if not job.call.backend.tracks_gradients(arrays):
+def _task(job: Job, host: Host | None, is_followed: bool) -> Task:
+    """Autodiff that follows the arrays would take the results of a CPU kernel for constants."""
+    if host:
+        return job if is_followed else host.task(job)
+    if not is_followed:
         return job
     if job.impl == "fused":
         raise NoKernelError('a transform cannot follow vjp with impl="fused": detach the inputs')

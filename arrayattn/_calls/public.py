@@ -5,10 +5,12 @@ import inspect
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
-from arrayattn._calls.arguments import Checked
+from arrayattn._calls.arguments import Arguments, Checked
+from arrayattn._calls.call import Call, Job
 from arrayattn._calls.hints import add_hint
-from arrayattn._routing.choice import Route, route
+from arrayattn._routing.choice import Problem, Route, Tokenwise, route
 from arrayattn_backends.problems import Array
+from arrayattn_backends.protocols import Arrays
 
 P = ParamSpec("P")
 
@@ -56,13 +58,20 @@ def prepare(function: Any, /, *args: Any, **options: Any) -> Checked:
     return checked
 
 
+def problem_as_solved(job: Job, arguments: Arguments) -> tuple[Call, Problem | Tokenwise | None]:
+    """What the job asks of an engine or a kernel, in the library that will compute it."""
+    arrays: Arrays = arguments.arrays
+    if (host := job.host(arguments.lead)) and (views := host.views(arrays)):
+        job, arrays = job.on_numpy(views)
+    return job.call, job.operation.problem(job.call, arrays)
+
+
 def explain(function: Callable[..., Array], /, *args: Any, **options: Any) -> Route:
     """Which path `function(*args, **options)` would take, without computing it.
 
     The path is a kernel's name, such as "cpu" or "cuda", or "portable", which comes with a reason.
     """
-    (operation, call, _), arguments = prepare(function, *args, **options)
-    problem = operation.problem(call, arguments.arrays)
+    call, problem = problem_as_solved(*prepare(function, *args, **options))
     if problem is None:
         return Route("portable", f"{function.__name__} has no kernel")
     return route(call.backend, call.impl, problem)

@@ -47,7 +47,7 @@ def agf_orthogonality(
     Args:
         segments: as in `softmax_attention`. The value is then the mean over a row's documents,
             leaving out those that are all padding.
-        impl: as in `softmax_attention`. The only kernel is for NumPy and torch on a CPU.
+        impl: as in `softmax_attention`. The only kernel is for NumPy, torch and MLX on a CPU.
     """
     arguments = Arguments(u=u, k=k)
     arguments.require_same("width", "u", "k")

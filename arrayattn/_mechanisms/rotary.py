@@ -41,7 +41,7 @@ def rope(
             gradient.
         pairing: "halves" pairs feature c with c + D/2, and "adjacent" pairs 2c with 2c + 1.
         segments: as in `softmax_attention`. The default positions restart in each document.
-        impl: as in `softmax_attention`. The only kernel is for NumPy and torch on a CPU.
+        impl: as in `softmax_attention`. The only kernel is for NumPy, torch and MLX on a CPU.
     """
     return _check(x, "positions", positions, None, 1.0, base, pairing, segments, impl)
 

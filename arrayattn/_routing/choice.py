@@ -84,13 +84,15 @@ def choose_tokenwise(
     if impl == "portable":
         return None, 'impl="portable" was asked for'
     kernels = backend.kernels(problem.x)
-    reason = "its only kernel is for NumPy and torch on a CPU"
+    reason = "its only kernel is for NumPy, torch and MLX on a CPU"
     if isinstance(kernels, str):
         reason = kernels
     elif kernel := _as_tokenwise(kernels[0]):
         if (refusal := kernel.tokenwise_refusal()) is None:
             return kernel, None
         reason = refusal
+    elif host := backend.host(problem.x):
+        reason = host.out_of_reach
     if impl == "fused":
         raise NoKernelError(f'impl="fused" cannot take this call: {reason}')
     return None, reason
@@ -132,4 +134,6 @@ def _kernel_or_reason(backend: Backend, problem: Problem, wanted: Wanted) -> Ker
         if reason is None:
             return kernel
         reasons.append(reason)
+    if host := backend.host(problem.q):
+        reasons.insert(0, host.out_of_reach)
     return "; ".join(dict.fromkeys(reasons))

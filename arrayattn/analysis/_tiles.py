@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from arrayattn._calls.public import prepare
+from arrayattn._calls.public import prepare, problem_as_solved
 from arrayattn._routing.choice import live_tiles
 from arrayattn_backends.problems import Array
 
@@ -23,8 +23,8 @@ def visited_tiles(function: Callable[..., Array], /, *args: Any, **options: Any)
 
     It computes the call if the choice depends on the result, as it does for a rule that fades.
     """
-    (operation, call, _), arguments = prepare(function, *args, **options)
-    problem = operation.problem(call, arguments.arrays)
+    job, arguments = prepare(function, *args, **options)
+    call, problem = problem_as_solved(job, arguments)
     live = live_tiles(call.backend, call.impl, problem)
     if live is None:
         raise ValueError(
@@ -33,4 +33,4 @@ def visited_tiles(function: Callable[..., Array], /, *args: Any, **options: Any)
         )
     q, grid = arguments.arrays[arguments.lead_name], live.grid
     visited = np.broadcast_to(live.as_array(), (*q.shape[:2], grid.rows, grid.columns)).copy()
-    return VisitedTiles(arguments.unflatten(call.backend.from_numpy(visited, q)), *grid[4:])
+    return VisitedTiles(arguments.unflatten(arguments.backend.from_numpy(visited, q)), *grid[4:])

@@ -70,7 +70,7 @@ class Workload:
         damping: float = 0.05,
     ) -> None:
         self.library = LIBRARIES[library]()
-        if shape[2] > self.library.longest:
+        if impl == "portable" and shape[2] > self.library.longest:
             raise NotImplementedError(f"{library} is too slow here for length {shape[2]}")
         self.mechanism, self.shape, self.causal = mechanism, shape, causal
         self.function = getattr(aa, f"{mechanism}_attention")
@@ -81,8 +81,6 @@ class Workload:
         self.cotangent = None
         if passes != "forward":
             self.cotangent = self.library.array(random_arrays(1, shape, seed=1)[0])
-        if impl == "fused" and library == "mlx" and mechanism in ("linear", "agf", "rfa"):
-            raise NotImplementedError("mx.fast has softmax attention only")
 
     def __call__(self) -> Sequence[Array]:
         return self._run(self.library, self.arrays, self.cotangent, self.options)

@@ -171,6 +171,9 @@ class Task(Hashable, Protocol):
     def with_heads(self, times: int) -> "Task":
         """The same task, which has parameters, for that many times the heads."""
 
+    def on_numpy(self, views: Arrays) -> tuple["Task", Arrays]:
+        """The same task for NumPy's views of its arrays, and those in the widths that it takes."""
+
     def shapes_only(self) -> "Task":
         """The same task with engines that compute nothing, for a compiler's fake arrays."""
 
@@ -179,6 +182,23 @@ class Task(Hashable, Protocol):
 
         The text's first word names, as `module:function`, what rebuilds the task from the three.
         """
+
+
+class Host(Protocol):
+    """The way to NumPy, for a library whose calls on a CPU are quicker made there whole."""
+
+    @property
+    def out_of_reach(self) -> str:
+        """Why a call that was not made there has no CPU kernel."""
+
+    def views(self, arrays: Arrays) -> Arrays | None:
+        """The arrays in NumPy, or None where a trace has no values. Autodiff sees none of it."""
+
+    def is_followed(self, arrays: Collection[Array]) -> bool:
+        """Whether a transform follows any of these."""
+
+    def task(self, task: Task) -> Task:
+        """The same task, which computes on `views` wherever there are any."""
 
 
 class Backend(Hashable, Protocol):
@@ -240,8 +260,8 @@ class Backend(Hashable, Protocol):
     def traceable(self) -> "Backend":
         """This backend, less whatever its library cannot transform."""
 
-    def uncompiled(self, function: Callable[..., Array], like: Array) -> Callable[..., Array]:
-        """The function, which keeps state, hidden from any compiler that traces `like`.
+    def uncompiled(self, function: Callable[..., Array], arrays: Arrays) -> Callable[..., Array]:
+        """The function, which keeps state, hidden from any compiler that traces the arrays.
 
         It raises if the library cannot hide it.
         """
@@ -254,6 +274,9 @@ class Backend(Hashable, Protocol):
 
     def kernels(self, like: Array) -> Sequence[PairwiseKernel] | str:
         """The kernels for the device of `like`, the best first, or why there is none."""
+
+    def host(self, like: Array) -> Host | None:
+        """Where calls beside `like` go if a kernel may serve them, or None if they stay."""
 
     def directly(
         self,

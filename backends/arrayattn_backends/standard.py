@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from arrayattn_backends.problems import Array
-from arrayattn_backends.protocols import Arrays, Backend, PairwiseKernel, Task
+from arrayattn_backends.protocols import Arrays, Backend, Host, PairwiseKernel, Task
 
 _KINDS = {"real floating": "float", "integral": "integer", "bool": "bool"}
 
@@ -78,7 +78,7 @@ class StandardBackend:
     def traceable(self) -> Backend:
         return self
 
-    def uncompiled(self, function: Callable[..., Array], like: Array) -> Callable[..., Array]:
+    def uncompiled(self, function: Callable[..., Array], arrays: Arrays) -> Callable[..., Array]:
         return function
 
     def write(self, buffer: Array, start: int, tokens: Array) -> Array:
@@ -90,6 +90,9 @@ class StandardBackend:
 
     def kernels(self, like: Array) -> Sequence[PairwiseKernel] | str:
         return f"there is no kernel for {self.name} arrays"
+
+    def host(self, like: Array) -> Host | None:
+        return None
 
     def directly(
         self,

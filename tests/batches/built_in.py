@@ -42,8 +42,7 @@ def random_built_in(mechanism, seed, /, keys=None, **options):
     kinds = {"softcap": "head", "bias": "pair", "alibi": "head"}
     kinds = {name: kind for name, kind in kinds.items() if name in options}
     if mechanism == "softmax":
-        plain = {"function": aa.softmax_attention, "only_adds_to_score": "softcap" not in options}
-        return RuleCall(softmax_formula, kinds, arguments | options, **plain)
+        return RuleCall(softmax_formula, kinds, arguments | options, function=aa.softmax_attention)
     dynamics = {name: random_call("rfa", seed=seed).args[name] for name in DYNAMICS}
     dynamics["mu"] = exact([0.01, 0.9])  # the second head has a far field
     arguments |= dynamics | {"rotate_values": True} | options

@@ -67,8 +67,6 @@ def test_an_array_seed_is_its_integer(library, dtype, seed):
 
 @pytest.mark.parametrize("kind", ["rpc", "scaled"])
 def test_rpc_drops_anew_in_each_iteration_and_scaled_once(backend, kind, monkeypatch):
-    if backend.library.kernel == "mx.fast" and backend.impl == "fused":
-        pytest.skip("mx.fast has no dropout")
     seeds = iter([11, 12 + 2**32])  # RPC adds the iteration to both halves of the seed
 
     def dropping(q, k, v, **options):

@@ -6,6 +6,7 @@ import torch
 
 import arrayattn as aa
 from tests import references
+from tests.backends import Backend
 from tests.calls import as_tensor, random_call, rounded
 from tests.compare import assert_close
 
@@ -87,6 +88,8 @@ def check(backend, mechanism, transform):
     expected = transform(TorchTransforms, literal, as_tensor(x), as_tensor(direction))
 
     library = backend.library
+    if backend.name == "mlx-fused" and transform in (mapped, mapped_gradient):
+        backend = Backend(library, "auto")  # mx.vmap first traces the call without its values
     function = of_one_array(getattr(aa, call.function), call, *backend.prepare(call), aa.Dynamics)
     transforms = TorchTransforms if library.name == "torch" else MLXTransforms(library.xp)
     found = transform(transforms, function, *(library.array(a, "float32") for a in (x, direction)))

@@ -57,7 +57,8 @@ def test_numpy(mechanism, causal):
 @pytest.mark.parametrize(
     ("mechanism", "impl"), [("softmax", "fused"), *((name, "portable") for name in MECHANISMS)]
 )
-def test_mlx_keeps_no_more_tiles_alive_for_being_lazy(library, mechanism, impl):
+def test_mlx_keeps_no_more_tiles_alive_for_being_lazy(library, mechanism, impl, monkeypatch):
+    monkeypatch.setattr("arrayattn_backends.mlx._HAS_HOST", False)  # as under mx.compile
     backend = Backend(library, impl)
     # Tiles are longer on a GPU. MLX frees from another thread, so its peak varies by a tile or two.
     length = 1024 if backend.library.is_slow else 4096

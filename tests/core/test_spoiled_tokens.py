@@ -1,7 +1,5 @@
 """NaN or infinity in a token reaches the rows that see it, and no others."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
@@ -14,11 +12,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:array_api_strict
 
 @pytest.mark.parametrize("name", CASES)
 def test_outputs_and_gradients(backend, name):
-    if backend.impl == "fused" and backend.library.kernel == "mx.fast":
-        backend = replace(backend, impl="auto")  # it takes no rule and no sinks
     CASES[name].check(backend)
-    if backend.library.kernel == "mx.fast":  # which serves an output that needs no gradient
-        CASES[name].check(backend, gradients=False)
 
 
 @pytest.mark.parametrize("count", [1, 2, 6])

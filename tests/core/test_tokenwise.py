@@ -92,10 +92,10 @@ def test_floating_positions_have_a_gradient(impl, pairing):
 
 
 @pytest.mark.parametrize("function", [aa.rope, aa.agf_orthogonality])
-def test_the_kernel_serves_numpy_and_torch_on_a_cpu(library, function):
+def test_the_kernel_serves_numpy_torch_and_mlx_on_a_cpu(library, function):
     args = [library.array(np.ones((2, 4, 6)), "float32")] * (1 if function is aa.rope else 2)
     assert aa.explain(function, *args, impl="portable").path == "portable"
-    if library.name in ("numpy", "torch"):
+    if library.kernel == "cpu" and library.name != "jax":
         assert aa.explain(function, *args) == ("cpu", None)
     else:
         assert aa.explain(function, *args).path == "portable"

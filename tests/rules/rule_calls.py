@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-import pytest
 import torch
 
 import arrayattn as aa
@@ -26,7 +25,6 @@ class RuleCall:
     arguments: dict = field(repr=False)
     softmax: bool = True
     function: Callable | None = None
-    only_adds_to_score: bool = False  # and is finite, so that mx.fast can take it as a bias
     text: str = ""  # for a failure's report
 
     def __post_init__(self):
@@ -84,20 +82,13 @@ class RuleCall:
         return {name: placed(name, x) for name, x in self.arguments.items()}
 
     def run(self, backend, dtype="float32", via="vjp", wanted=None):
-        """A result like `reference()`, with gradients via "vjp" or "autodiff".
-
-        Every kernel must take the call, except that mx.fast must refuse what it does not have.
-        """
+        """A result like `reference()`, with gradients via "vjp" or "autodiff"."""
         library, names = backend.library, [*(wanted or self.inputs)]
         with library.using(dtype):
             given = self.on(library, dtype) | {"impl": backend.impl}
             count = 1 + bool(given.get("return_lse"))
             dtypes = dtype, "float64" if dtype == "float64" else "float32"
             cotangents = [library.array(*x) for x in zip(self.cotangents(), dtypes, strict=True)]
-            if backend.kernel == "mx.fast" and self._mx_fast_lacks():
-                with pytest.raises(aa.NoKernelError, match=self._mx_fast_lacks()):
-                    self.function(**given)
-                given["impl"] = "auto"
             if via == "vjp":
                 found, pullback = aa.vjp(self.function, **given, wrt=names)
                 gradients = pullback(tuple(cotangents) if count == 2 else cotangents[0])
@@ -107,14 +98,6 @@ class RuleCall:
             outputs = [library.numpy(x) for x in _tuple(found)]
             outputs[1:] = [np.where(x == -np.inf, 0, x) for x in outputs[1:]]
             return _named(outputs, names, [library.numpy(x) for x in gradients])
-
-    def _mx_fast_lacks(self):
-        """Words of the refusal that is due, or None."""
-        if not self.only_adds_to_score:
-            return "has softmax attention only"
-        get = self.arguments.get
-        needs_more = get("dropout") or get("return_lse") or get("sinks") is not None
-        return "has no dropout, and does not give the log-sum-exp" if needs_more else None
 
     def _autodiff(self, library, given, names, cotangents):
         xp = library.xp

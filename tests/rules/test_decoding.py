@@ -120,9 +120,8 @@ def expected_of(call):
 
 def decoded(backend, call):
     state, library = aa.DecodeState(), backend.library
-    impl = "auto" if backend.kernel == "mx.fast" else backend.impl
     with library.using("float32"):
-        given, edges = call.on(library) | {"impl": impl}, [0, *itertools.accumulate(CHUNKS)]
+        given, edges = call.on(library) | {"impl": backend.impl}, [0, *itertools.accumulate(CHUNKS)]
         parts = [library.numpy(step(call, state, *x, given)) for x in itertools.pairwise(edges)]
     assert_close(np.concatenate(parts, axis=2), expected_of(call), TOLERANCE["float32"])
     return state._cache

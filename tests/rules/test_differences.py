@@ -35,46 +35,38 @@ def gated(**options):
     return RuleCall(lambda xp, p, g: p.score + g, {"g": "span"}, DATA | {"g": GATES} | options)
 
 
-@pytest.fixture
-def on_rules(backend):
-    """mx.fast takes no rule."""
-    return (
-        backend if backend.library.kernel != "mx.fast" else type(backend)(backend.library, "auto")
-    )
-
-
 @pytest.mark.parametrize("name", OPTIONS)
-def test_a_span_matches_its_dense_formula(on_rules, name):
-    gated(**OPTIONS[name]).check(on_rules)
+def test_a_span_matches_its_dense_formula(backend, name):
+    gated(**OPTIONS[name]).check(backend)
 
 
-def test_two_spans_without_a_softmax(on_rules):
+def test_two_spans_without_a_softmax(backend):
     def retention(xp, p, g, h):
         return p.score * xp.exp(g) * xp.cos(h)
 
     arguments = DATA | {"g": GATES, "h": GATES[::-1].copy(), "causal": True}
-    RuleCall(retention, {"g": "span", "h": "span"}, arguments, softmax=False).check(on_rules)
+    RuleCall(retention, {"g": "span", "h": "span"}, arguments, softmax=False).check(backend)
 
 
 @pytest.mark.parametrize("low", [-np.inf, -3e38, -1e9, -1e6])
-def test_a_gate_that_closes_starts_a_document(on_rules, low):
+def test_a_gate_that_closes_starts_a_document(backend, low):
     opens = np.diff(SEGMENTS, axis=1, prepend=0)[:, None, :] > 0
-    found = gated(g=np.where(opens, low, GATES), causal=True).run(on_rules)
+    found = gated(g=np.where(opens, low, GATES), causal=True).run(backend)
     for name, expected in gated(segments=SEGMENTS, causal=True).reference().items():
         assert_close(found[name], expected, 2e-5, name=name)
 
 
-def test_a_gate_of_nan_reaches_the_rows_that_span_it(on_rules):
+def test_a_gate_of_nan_reaches_the_rows_that_span_it(backend):
     call = gated(window=(3, 0), key_mask=np.arange(N) != 20)
-    out = call.but(g=np.where(np.arange(N) % 10 == 0, np.nan, GATES)).run(on_rules)["out"]
+    out = call.but(g=np.where(np.arange(N) % 10 == 0, np.nan, GATES)).run(backend)["out"]
     spanning = np.isin(np.arange(N), [10, 11, 12, 30, 31, 32])
     assert np.isnan(out[:, :, spanning]).all()
     assert_close(out[:, :, ~spanning], call.reference()["out"][:, :, ~spanning], 2e-5)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_span_is_accurate_at_any_length(on_rules, dtype):
-    library, length = on_rules.library, 2**17
+def test_a_span_is_accurate_at_any_length(backend, dtype):
+    library, length = backend.library, 2**17
     if dtype not in library.dtypes:
         dtype = "float16" if "float16" in library.dtypes else "float32"
     rng = np.random.default_rng(0)
@@ -89,7 +81,7 @@ def test_a_span_is_accurate_at_any_length(on_rules, dtype):
             *data,
             library.array(gates[-count:], dtype),
             window=(16, 0),
-            impl=on_rules.impl,
+            impl=backend.impl,
         )
         return library.numpy(out), library.numpy(pullback(data[0])[3])[-20:]
 
@@ -98,8 +90,8 @@ def test_a_span_is_accurate_at_any_length(on_rules, dtype):
 
 
 @pytest.mark.parametrize("window", [None, (0, 0), (5, 0)], ids=str)
-def test_decoding_carries_the_sums(on_rules, window):
-    library, state = on_rules.library, aa.DecodeState()
+def test_decoding_carries_the_sums(backend, window):
+    library, state = backend.library, aa.DecodeState()
     gates = np.where(np.arange(N) == 17, -np.inf, GATES)
     gates[..., 1] = -1e7
     call = gated(g=gates, key_mask=REAL, causal=True, window=window)
@@ -108,7 +100,7 @@ def test_decoding_carries_the_sums(on_rules, window):
         new = {x: given[x][:, :, part, ...] for x in "qkvg"} | {
             "key_mask": given["key_mask"][:, part]
         }
-        out = aa.decode(call.function, state, **new, window=window, impl=on_rules.impl)
+        out = aa.decode(call.function, state, **new, window=window, impl=backend.impl)
         outs.append(library.numpy(out))
     # A padded query may see no key but across the closed gates.
     real = np.broadcast_to(REAL[:, None, :], (2, 2, N))

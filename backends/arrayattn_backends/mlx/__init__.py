@@ -8,29 +8,28 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from arrayattn_backends import cpu
 from arrayattn_backends.metal import DTYPES, MetalKernel
 from arrayattn_backends.mlx.autodiff import differentiable, mappable
 from arrayattn_backends.mlx.fast import FastAttention, FastStrips
+from arrayattn_backends.mlx.host import HOST, OnHost, from_numpy
 from arrayattn_backends.mlx.metal import MlxRuntime
 from arrayattn_backends.mlx.namespace import xp
+from arrayattn_backends.mlx.tracing import (
+    have_values,
+    is_followed,
+    is_going_backward,
+    tells_of_transforms,
+)
 from arrayattn_backends.problems import Array
-from arrayattn_backends.protocols import Arrays, Backend, PairwiseKernel, Task
+from arrayattn_backends.protocols import Arrays, Backend, Host, PairwiseKernel, Task
 from arrayattn_backends.standard import StandardBackend
+
+_HAS_HOST = cpu.available() and tells_of_transforms()
 
 
 def _gpu_is_default() -> bool:
     return bool(mx.default_device().type == mx.DeviceType.gpu)
-
-
-def _is_traced(x: Array) -> bool:
-    """Whether a transform follows this array, which is not yet computed."""
-    try:
-        mx.async_eval(x)  # MLX's one sign of a trace, and it does not wait
-    except ValueError as error:
-        if "transformation" not in str(error):
-            raise
-        return True
-    return False
 
 
 class MlxBackend(StandardBackend):
@@ -51,23 +50,16 @@ class MlxBackend(StandardBackend):
         return mx.float64 if x.dtype == mx.float64 else mx.float32
 
     def from_numpy(self, host: Array, like: Array, dtype: Any = None) -> Array:
-        # Left to itself, MLX narrows float64.
-        return mx.array(host, dtype=dtype or (mx.float64 if host.dtype == np.float64 else None))
+        return from_numpy(host, dtype)
 
     def to_numpy(self, x: Array) -> Array:
         return np.array(x.astype(mx.float32) if x.dtype == mx.bfloat16 else x)
 
     def host_copy(self, x: Array) -> Array | None:
-        try:
-            return self.to_numpy(x)
-        except ValueError as error:
-            if "transformation" not in str(error):
-                raise
-            return None
+        return self.to_numpy(x) if have_values([x]) else None
 
     def random_seed(self, like: Array) -> Array | None:
-        # Only while it goes backward does MLX follow even an array that is made from no input.
-        if _is_traced(mx.zeros(1, stream=mx.cpu)):
+        if is_going_backward():
             raise RuntimeError(
                 "mx.checkpoint repeats this call for the backward pass, where dropout would draw "
                 "another mask and give its gradients: pass a seed= that is drawn outside the "
@@ -90,8 +82,9 @@ class MlxBackend(StandardBackend):
         # mx.depends has neither a jvp nor a vmap.
         return MlxBackend(chains_tiles=False)
 
-    def uncompiled(self, function: Callable[..., Array], like: Array) -> Callable[..., Array]:
-        if _is_traced(like):
+    def uncompiled(self, function: Callable[..., Array], arrays: Arrays) -> Callable[..., Array]:
+        on_gpu = _gpu_is_default() and all(x.dtype != mx.float64 for x in arrays.values())
+        if is_followed(arrays.values(), None if on_gpu else mx.cpu):
             raise RuntimeError(
                 "decoding changes its state in place, and mx.compile would replay the first step: "
                 "call it outside MLX's transforms"
@@ -103,6 +96,9 @@ class MlxBackend(StandardBackend):
             return self._one_call, self._metal, self._strips
         return self._one_call, self._strips
 
+    def host(self, like: Array) -> Host | None:
+        return HOST if _HAS_HOST and not self.on_accelerator(like) else None
+
     def directly(
         self,
         compute: Callable[[Arrays], Sequence[Array]],
@@ -113,6 +109,12 @@ class MlxBackend(StandardBackend):
         return step(list(arrays.values()))
 
     def run(self, task: Task, arrays: Arrays) -> Sequence[Array]:
+        if task.impl != "portable" and self.host(next(iter(arrays.values()))):
+            if not is_followed(arrays.values()):
+                return OnHost(task, ()).output(arrays)
+            # NumPy would compute every gradient, where MLX leaves out those that nobody reads.
+            lead, *others = task.variables
+            task = OnHost(task, (lead, *(x for x in others if is_followed([arrays[x]]))))
         names = (*task.variables, *(name for name in arrays if name not in task.variables))
         inputs = [arrays[name] for name in names]
         # On a CPU, mx.compile calls a C++ compiler for each fused group, which costs seconds.

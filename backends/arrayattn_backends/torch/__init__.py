@@ -127,7 +127,7 @@ class TorchBackend(StandardBackend):
             return torch.autocast(device, enabled=False)
         return nullcontext()
 
-    def uncompiled(self, function: Callable[..., Array], like: Array) -> Callable[..., Array]:
+    def uncompiled(self, function: Callable[..., Array], arrays: Arrays) -> Callable[..., Array]:
         return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
 
     def write(self, buffer: Array, start: int, tokens: Array) -> Array:

@@ -69,6 +69,9 @@ class _Opaque:
     def with_heads(self, times: int) -> Task:
         return replace(self, task=self.task.with_heads(times))
 
+    def on_numpy(self, views: Arrays) -> tuple[Task, Arrays]:
+        return self.task.on_numpy(views)
+
     def shapes_only(self) -> Task:
         return self.task.shapes_only()
 
