@@ -112,9 +112,13 @@ private:
         if (item == call.batch || turn >= pass_.chunks.count(item)) return;
         const Chunk& chunk = pass_.chunks(item, pass_.chunk(item, turn));
         const Index first = chunk.begin, count = smaller(chunk.end - first, kTokens);
-        for (int side = stores &&
-                        work.head->end_strip - work.head->first_strip == work.head->state.count();
-             side >= 0; --side) {
+        const Head<T>& own = *work.head;
+        const bool has_all_columns = stores && own.end_strip - own.first_strip == own.state.count();
+        if (has_all_columns && &pass_.program == call.recording && chunk.record != kNone) {
+            upcoming_.add({reinterpret_cast<const char*>(own.recorded_state(chunk).data),
+                           own.state.size() * Index(sizeof(T))});
+        }
+        for (int side = has_all_columns; side >= 0; --side) {
             for (int n = pass_.program.action_count[side] - 1; n >= 0; --n) {
                 const Action& x = pass_.program.actions[side][n];
                 const Index width = x.axis == kLikeK ? call.width : call.value_width;

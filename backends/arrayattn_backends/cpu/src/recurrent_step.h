@@ -287,6 +287,9 @@ private:
         const bool wants_decay = program_.d_decay != kNone;
         for (Index row = 0; row < call_.value_width; row += kTall<T>) {
             TileWork<T> tile{state.strip(strip)[row], row, 2 * strip, work.banks[kLikeK].stride};
+            // The first pass recorded this state long ago.
+            for (Index at = 0; at < Tile<T, kWide>::kSize; at += 64 / sizeof(T))
+                __builtin_prefetch(tile.state + Tile<T, kWide>::kSize + at);
             if (wants_decay) {
                 tile.history = history_;
                 tile.d_decay = work.slot(kLikeK, program_.d_decay).at(2 * strip, 0);
