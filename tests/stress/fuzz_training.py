@@ -32,7 +32,7 @@ from arrayattn.training import InputError, TrainingError, load
 from arrayattn.training._attention import recipe_types
 from tests.stress import fuzz_inputs as damage
 from tests.training.samples import (
-    TASKS,
+    SAMPLES,
     TEXT,
     byte_level_tokenizer,
     interrupted,
@@ -82,13 +82,28 @@ DATES = ["date,x\n" + "".join(f"{row.format(n + 10)}{n}\n" for n in ROWS) for ro
 DATES += ["q,x\n" + "".join(f"{2000 + n // 4} Q{n % 4 + 1},{n}\n" for n in ROWS)]
 DATES += ["month,year,x\n" + "".join(f"May,{1990 + n},{n}\n" for n in ROWS)]
 DATES += ["m,x\n" + "".join(f"{['Jan', 'Jul'][n % 2]}-{90 + n // 2},{n}\n" for n in ROWS)]
+DATES += ["Date;Time;x\n" + "".join(f"13/03/2024;{n + 9}.00.00;{n},5\n" for n in ROWS)]
+DATES += ["d,x,y\n" + "".join(f"{2000 + n}-W{n + 10},{'.' if n == 3 else n},1\n" for n in ROWS)]
+DATES += ["d,x\n" + "".join(f"2024-03-{n + 20} 00:00+0{1 + n // 11}:00,{n}\n" for n in ROWS)]
+HEADINGS = [[f"V{n + 2}" for n in ROWS], [f"{2000 + n}" for n in ROWS]]
+HEADINGS += [[f"2024-{n + 1:02}-28" for n in ROWS]]
+A_ROW = [
+    f"name,{','.join(names)}\na,{','.join(map(str, ROWS))}\nb,1,.,3.5,4,5,6,7\n"
+    for names in HEADINGS
+]
+TSF = [
+    f"@attribute series_name string\n@attribute start_timestamp date\n@frequency {frequency}\n@data"
+    + "".join(f"\nT{n}:2024-01-3{n} 00-00-00:1,?,{','.join(map(str, ROWS))}" for n in (0, 1))
+    for frequency in ("monthly", "daily", "10_minutes")
+]
+FREQUENCIES = "D B 2h bh 15min W-MON MS ME QE YS SME C 0D -1D 1ns 99999999999D 9999YS x"
 SPEC_VALUES = "0 -1 2 0.5 1e-320 1e308 nan true none x () (1,2) (-1,-1) (none,0) [0] {[]} 1e30"
 
 
 def fit(task, data, **options):
     sizes = {"text": TINY_TEXT, "forecast": {"length": 2, "validation": 0}}.get(task, {})
     model = train(task, data, **(TINY | sizes | options))
-    if task != "text":
+    if task not in ("text", "recall"):
         model.predict(data)
     if task == "forecast":
         model.predict(data, horizon=3)
@@ -113,6 +128,22 @@ def parquet(folder, rng):
         damage.mutated(content, rng) if rng.random() < 0.3 else content
     )
     fit(task, folder / "a.parquet")
+
+
+def frequency(folder, rng):
+    (folder / "a.csv").write_text(rng.choice(DATES))
+    name = rng.choice(FREQUENCIES.split())
+    if rng.random() < 0.4:
+        name = damage.mutated(name.encode(), rng).decode(errors="surrogateescape")
+    fit("forecast", folder / "a.csv").predict(folder / "a.csv", horizon=3, frequency=name)
+
+
+def recall(folder, rng):
+    """It reads no file, so its options are what can be wrong."""
+    numbers = [-1, 0, 1, 2, 3, 4, 5, 8, 33, 10**6]
+    options = {"pairs": rng.sample(numbers, rng.choice([0, 1, 1, 2])), "shift": rng.random() < 0.5}
+    options |= {"vocabulary": rng.choice([*numbers, 16, 67]), "validation": rng.choice([0, 0.2])}
+    fit("recall", None, **options).evaluate(pairs=[rng.choice(numbers)])
 
 
 def archive(folder, rng):
@@ -143,7 +174,7 @@ def good_tokenizer():
 
 
 def run_folder(folder, rng):
-    task, name = rng.choice(list(TASKS)), rng.choice(["run.json", "checkpoint", "metrics.json"])
+    task, name = rng.choice(list(SAMPLES)), rng.choice(["run.json", "checkpoint", "metrics.json"])
     options = TINY | {"steps": 3, "validation": 0.2, "checkpoint_every": 1}
     good = folder.parent / f"{task}-{name}"
     if not good.exists():
@@ -156,7 +187,7 @@ def run_folder(folder, rng):
     else:
         (folder / name).write_bytes(damage.json_text((folder / name).read_bytes(), rng))
     if rng.random() < 0.5:
-        load(folder, device="cpu").evaluate(TASKS[task][0])
+        load(folder, device="cpu").evaluate(SAMPLES[task][0])
     else:
         train(task, out=folder, resume=True, **options)
 
@@ -183,6 +214,10 @@ TARGETS = {
     "parquet": parquet,
     "observations": partial(text_file, "forecast", "a.csv", OBSERVATIONS),
     "dates": partial(text_file, "forecast", "a.csv", DATES),
+    "rows": partial(text_file, "forecast", "a.csv", A_ROW),
+    "tsf": partial(text_file, "forecast", "a.tsf", TSF),
+    "frequency": frequency,
+    "recall": recall,
     "npz": archive,
     "pictures": pictures,
     "tokenizer": tokenizer,

@@ -2,7 +2,7 @@
 
     python -m tests.stress.kill_training [--kills N] [--seed N]
 
-The kills go round the four tasks, five phases of a run, and SIGKILL and SIGINT. The process is
+The kills go round the five tasks, five phases of a run, and SIGKILL and SIGINT. The process is
 frozen before each signal, so that the phase printed is the one that the signal met.
 """
 
@@ -29,6 +29,7 @@ OPTIONS = {
     "series": "--attention agf --optimiser radam --accumulate 2",
     "forecast": "--length 8 --attention rfa --precision float16",
     "images": "--attention rpc/scaled",
+    "recall": "--attention gated-delta --pairs 2 4",
 }
 PHASES = ["start", "steps", "checkpoint", "evaluation", "reports"]
 
@@ -117,7 +118,7 @@ def kill(line, folder, wanted, stop, rng):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--kills", type=int, default=25)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     rng, failures = random.Random(options.seed), 0
@@ -131,8 +132,8 @@ def main():
         lines, whole = {}, {}
         for number, task, wanted, stop in plan:
             if task not in whole:
-                data = FILES[task](Path(scratch))
-                lines[task] = f"train {task} --train {data} {COMMON} {OPTIONS[task]}"
+                data = f"--train {FILES[task](Path(scratch))}" if task in FILES else ""
+                lines[task] = f"train {task} {data} {COMMON} {OPTIONS[task]}"
                 whole[task] = finish(lines[task], Path(scratch, task))
             folder = Path(scratch, f"cut{number}")
             phase, steps = kill(lines[task], folder, wanted, stop, rng)

@@ -80,6 +80,7 @@ TASKS = {
     "forecast": (waves(), {"length": 8}),
     "images": (bars(), {"patch": 3, "pgd_steps": 2}),
 }
+SAMPLES = TASKS | {"recall": (None, {"pairs": [2]})}  # with the task that takes no data
 
 
 def write_text(folder):
@@ -108,9 +109,10 @@ FILES = {"text": write_text, "series": write_ts, "forecast": write_csv, "images"
 
 
 def train(task, data=None, test=None, **options):
-    default_data, sizes = TASKS[task]
+    default_data, sizes = SAMPLES[task]
     call = getattr(training, f"train_{task}")
-    return call(default_data if data is None else data, test, **(SMALL | sizes | options))
+    given = [] if task == "recall" else [default_data if data is None else data, test]
+    return call(*given, **(SMALL | sizes | options))
 
 
 def read(task, source, **options):

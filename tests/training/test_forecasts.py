@@ -9,7 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 from arrayattn.training import InputError, load
-from tests.training.samples import SMALL_FLAGS, same_weights, table, train, waves
+from arrayattn.training._tasks.forecast.season import usual_season
+from tests.training.samples import SMALL_FLAGS, read_observations, same_weights, table, train, waves
 
 LEARN = {"steps": 100, "learning_rate": 0.01, "layers": 1, "batch": 16, "length": 16}
 
@@ -119,12 +120,9 @@ def test_a_target_is_learned_from_another_channel():
 @pytest.mark.parametrize(
     ("frequency", "season"), [("h", 24), ("B", 5), ("W", 52), ("MS", 12), ("QE", 4), ("YS", 1)]
 )
-def test_the_calendar_gives_the_season_and_the_next_times(frequency, season):
-    dates = pd.date_range("2001-01-01", periods=36, freq=frequency)
-    data = pd.Series(np.arange(30.0), dates[:30], name="load")
-    model = train("forecast", data, steps=1)
-    assert model.metrics["season"] == season
-    assert_array_equal(model.predict(data, horizon=6).times, dates[30:])
+def test_the_dates_give_the_season(frequency, season):
+    data = pd.Series(np.arange(30.0), pd.date_range("2001-01-01", periods=30, freq=frequency))
+    assert usual_season(read_observations(data), None) == season
 
 
 def test_a_horizon_past_the_data_is_refused():

@@ -1,4 +1,4 @@
-"""The two pages on training: their code and commands run, and their tables are complete."""
+"""The page on training: its code and commands run, and its tables are complete."""
 
 import re
 import shlex
@@ -19,8 +19,7 @@ from tests.training.samples import (
     write_ts,
 )
 
-DOCS = Path(__file__).parents[2] / "docs"
-MANUAL = "".join((DOCS / name).read_text("utf-8") for name in ("training.md", "training-files.md"))
+MANUAL = (Path(__file__).parents[2] / "docs" / "training.md").read_text("utf-8")
 
 # Later options win, so these shrink a command. A preset's tokenizer would need a download.
 SHRINK = f"{SMALL_FLAGS} --steps 1 --layers 1"
@@ -50,25 +49,20 @@ def test_commands(command, no_plots):
     rows = (f"{store},{day},{day % 7}" for store in "ab" for day in range(100))
     Path("sales.csv").write_text("\n".join(["store,day,sales", *rows]))
     Path("my_rules.py").write_text(PLUGIN)
-    # test_commands.py starts torchrun itself.
-    lines = [
-        re.sub(r"^(torchrun .* -m )?arrayattn ", "", x) for x in "".join(blocks("sh")).splitlines()
-    ]
+    lines = [x.removeprefix("arrayattn ") for x in "".join(blocks("sh")).splitlines()]
     lines += re.findall(r"^\| `((?:train|compare|eval) .*?)`", MANUAL, re.MULTILINE)
     for number, line in enumerate(lines):
         words = shlex.split(line.replace("RUN", "runs/one"))
         if words[0] in ("train", "compare"):
             words += SHRINK.split() + SHRINK_TEXT.split() * (words[1] == "text")
-            words += ["--pairs", "2"] if words[1] == "recall" else ["--eval-limit", "64"]
+            words += ["--eval-limit", "64"]
             words += ["--out", str(number)] * ("--out" not in words)
         assert command(words)
 
 
-def test_sample_files(tmp_path):
-    for content in blocks("text"):
-        path = tmp_path / ("a.ts" if "@data" in content else "a.tsv")
-        path.write_text(content)
-        assert read_series(path)[0].labels
+def test_the_sample_file(write):
+    (content,) = blocks("text")
+    assert read_series(write("a.ts", content))[0].labels == ["Banana", "b"]
 
 
 def test_attention_settings():

@@ -98,7 +98,7 @@ def refusals(command, trained, task, bad, *, predict=True):
         ("text", "b.txt", "short", "shorter than one window", False),
         ("series", "b.ts", "@dimensions 2\n@data\n1,2", "line 3: @dimensions is 2", True),
         ("series", "b.csv", "text,label\na,0.5\nb,1.25", "regression targets", True),
-        ("forecast", "b.csv", "1,2,3\n2,3,4\n3,4", "line 3: expected 3 cells", True),
+        ("forecast", "b.csv", "1,2,3\n2,3,4\n3,4,5,6", "line 3: expected 3 cells", True),
         ("images", "b.npz", {"x": bars(2)[0], "y": [0.5, 1]}, "regression targets", True),
     ],
 )

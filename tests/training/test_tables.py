@@ -52,12 +52,84 @@ def test_one_year_of_short_months_could_be_days(write):
     assert read_observations(path, time_format="%b-%y").stamps(0) == np.datetime64("2021-01")
 
 
-@pytest.mark.parametrize("header", ["temp,load", "hour,load"])
-def test_a_measurement_is_not_taken_for_the_time(write, header):
-    path = write("a.csv", lines(header, [f"{n * 5 % 7},{n}" for n in range(30)]))
+@pytest.mark.parametrize(("name", "levels"), [("hour", 7), ("dose", 30), ("T", 30)])
+def test_a_measurement_is_not_taken_for_the_time(write, name, levels):
+    path = write("a.csv", lines(f"{name},load", [f"{n * 11 % levels},{n}" for n in range(30)]))
     with pytest.raises(InputError, match="--time-column none"):
         read_observations(path)
     assert read_observations(path, time_column="none").values[:, 1].tolist() == list(range(30))
+
+
+def test_shuffled_rows_are_sorted_by_a_column_that_is_named_like_a_time(write):
+    path = write("a.csv", lines("day,load", [f"{n * 11 % 30},{n * 11 % 30}" for n in range(30)]))
+    assert read_observations(path).values[:, 0].tolist() == list(range(30))
+
+
+@pytest.mark.parametrize(
+    ("header", "options", "times"),
+    [
+        ("V1,V2,V3,V4,V5", {}, [1, 2, 3, 4]),
+        ("Country,1998,1999,2000,2001", {}, [1998, 1999, 2000, 2001]),
+        ("Page,Jan 1998,Feb 1998,Mar 1998,Apr 1998", {}, MONTHS[:4]),
+        ("", {"id_column": 1}, [1, 2, 3, 4]),
+    ],
+)
+def test_a_series_a_row(write, header, options, times):
+    path = write("a.csv", lines(header, ["Q2,1,,3,4", "Q1,5,6,,", "Q3,7,8,9"]))
+    found = read_observations(path, **options)
+    assert (found.ids, found.sizes.tolist()) == (["Q1", "Q2", "Q3"], [2, 4, 3])
+    assert_array_equal(found.values[:, 0], [5, 6, 1, NAN, 3, 4, 7, 8, 9])
+    assert_array_equal(found.stamps(slice(2, 6)), times)
+
+
+def test_numbered_channels_beside_a_time_are_no_steps(write):
+    found = read_observations(write("a.csv", "when,V1,V2,V3\n2024-01-01,1,2,3\n2024-01-02,4,5,6"))
+    assert (found.ids, found.channels) == (None, ["V1", "V2", "V3"])
+
+
+TSF = """# A comment
+@relation made_up
+@attribute series_name string
+@attribute start_timestamp date
+@frequency monthly
+@data
+b:2024-01-31 06-00-00:1,?,3.5
+a:1750-03-01 00-00-00:4,5
+"""
+
+
+@pytest.mark.parametrize(
+    ("frequency", "later"),
+    [
+        ("monthly", ["2024-02-29T06", "2024-03-31T06"]),
+        ("daily", ["2024-02-01T06", "2024-02-02T06"]),
+        ("10_minutes", ["2024-01-31T06:10", "2024-01-31T06:20"]),
+    ],
+)
+def test_tsf(write, frequency, later):
+    found = read_observations(write("a.tsf", TSF.replace("monthly", frequency)))
+    assert (found.ids, found.stamps(0)) == (["a", "b"], np.datetime64("1750-03-01"))
+    assert_array_equal(found.values[:, 0], [4, 5, 1, NAN, 3.5])
+    assert_array_equal(found.stamps([3, 4]), np.array(later, "M8[s]"))
+
+
+def test_a_tsf_file_without_dates_counts_its_steps(write):
+    found = read_observations(write("a.tsf", "@attribute series_name string\n@data\na:4,5\nb:6"))
+    assert (found.dated, found.times.tolist()) == (False, [0, 1, 0])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("monthly", "often", "@frequency must be yearly"),
+        ("a:1750", "b:1750", "line 8: an earlier series is also called 'b'"),
+        ("a:1750", "1750", "line 8: expected series_name, start_timestamp, values"),
+        ("1750-03", "1750-13", "line 8: .* is not a time"),
+    ],
+)
+def test_a_bad_tsf_file(write, old, new, message):
+    with pytest.raises(InputError, match=message):
+        read_observations(write("a.tsf", TSF.replace(old, new)))
 
 
 @pytest.mark.parametrize("ids", [(1, 2), ("north", "south"), ("s1", "s2")])
@@ -151,7 +223,8 @@ def test_frames_and_parquet_are_matched_by_name(tmp_path):
     ):
         found = model.predict(data)
         assert_array_equal(found.values, expected.values)
-        assert_array_equal(found.times, expected.times)
+        assert found.times.tolist() == list(times[1:])
+        assert str(found.times[-1].tz) == "Europe/Oslo"
     for data in (frame[["a"]], (times, frame.rename(columns={"b": "c"}))):
         with pytest.raises(InputError, match=r"expected .*b"):
             model.predict(data)

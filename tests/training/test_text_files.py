@@ -12,7 +12,7 @@ from arrayattn.training import InputError
 from arrayattn.training._readers import limits
 from tests.training.samples import public_data, read, read_observations, read_series
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*read as utf_16")
+pytestmark = pytest.mark.filterwarnings("ignore:.*read as utf-16")
 
 NAN = np.nan
 TS = "@problemName Café\n@classLabel true Banana bé\n@data\n1,?,3:4,5,6:Banana\n7,8:9,10:bé\n"
@@ -91,6 +91,12 @@ def test_utf_8_is_never_taken_for_a_tidier_encoding(write):
     assert read_series(write("a.csv", f"id,time,x,label\n{rows}"))[0].values[0][0] == -0.1
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("text", ["1 2 3", "\x1b[31mré\x1b[0m\n" * 9, "# coding: cp1252\né"])
+def test_utf_8_is_read_without_a_warning(write, text):
+    assert bytes(read("text", write("a.txt", text))[0].content) == text.encode()
+
+
 def test_windows_1252_is_read_with_a_warning(write):
     with pytest.warns(UserWarning, match="not UTF-8"):
         assert read_observations(write("a.csv", CSV.encode("cp1252"))).channels[0] == "café"
@@ -104,6 +110,7 @@ def test_windows_1252_is_read_with_a_warning(write):
         (b"caf\xc3\xa9 \x81\x8d\xff\n" * 9, "not text"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*not UTF-8")
 def test_what_is_not_text_is_refused(write, content, message):
     with pytest.raises(InputError, match=message):
         read("text", write("a.txt", content))
@@ -178,6 +185,10 @@ def test_the_archives_regression_file_holds_numbers_and_no_classes():
         ("02.01.2024", "13.01.2024"),
         ("2024-01-02_00h00", "2024-01-13_00h00"),
         ("Tue, 02 Jan 2024 00:00:00 GMT", "Sat, 13 Jan 2024 00:00:00 GMT"),
+        ("02/01/2024 00.00.00", "13/01/2024 00.00.00"),
+        ("2024-01-02 00-00", "2024-01-13 00-00"),
+        ("2024-W01-2", "2024-W02-6"),
+        ("Jan 2nd, 2024", "Jan 13th, 2024"),
         ("2 Jan 2024", "13 Jan 2024"),
         ("2024-01-02T01:00+01:00", "2024-01-13T00:00Z"),
     ],
@@ -205,13 +216,32 @@ def test_doubt_is_refused_until_an_option_settles_it(write):
         "0,5\n60,6\n",
         ",t,x\n0,0,5\n1,60,6\n",
         "Date,Time,x\n2024-01-01,10:00,5\n2024-01-01,10:01,6\n",
+        "Date;Time;x;;\n13/01/2024;10.00.00;5;;\n13/01/2024;10.01.00;6;;\n;;;;\n",
         "Site,Oslo\nUnit,mm\ntime,x\n0,5\n60,6\n",
     ],
-    ids=["no header", "row numbers", "date and time apart", "details above the header"],
+    ids=["no header", "row numbers", "date and time apart", "dotted clocks", "details above"],
 )
 def test_other_layouts_of_observations(write, content):
     found = read_observations(write("a.csv", content))
     assert (np.diff(found.times), found.values.tolist()) == (60, [[5], [6]])
+
+
+@pytest.mark.parametrize("top", ["t,x,y\n", "", "2024,Report\nt,x,y\n"])
+def test_a_dot_and_an_omitted_cell_are_missing_values(write, top):
+    found = read_observations(write("a.csv", f"{top}0,1\n1,.,2\n2,3,4\n3\n4,5,6\n"))
+    assert_array_equal(found.values, [[1, NAN], [NAN, 2], [3, 4], [NAN, NAN], [5, 6]])
+
+
+@pytest.mark.parametrize(
+    ("reader", "content", "message"),
+    [
+        (read_observations, "date,x\n2024-01-01,1\n2024-01-02,2\n```", "is not a time"),
+        (read_series, "label,t0,t1\na,1,2\nb,3,4\nSource: us", "this case has no values"),
+    ],
+)
+def test_a_footnote_is_no_short_row(write, reader, content, message):
+    with pytest.raises(InputError, match=f"line 4: .*{message}"):
+        reader(write("a.csv", content))
 
 
 def test_a_column_of_remarks_is_left_out_with_a_warning(write):
@@ -224,11 +254,13 @@ def test_a_column_of_remarks_is_left_out_with_a_warning(write):
     [
         ("1,about 2,3", "line 3: 'about 2' is not a finite number"),
         ("1,inf,3", "line 3: 'inf'"),
-        ("1,2", "line 3: expected 3 cells, got 2"),
         ("1,2,3,4", "line 3: expected 3 cells, got 4"),
-        pytest.param("1," * 10**6 + "2", "line 3: expected 3 cells, got 1000001", id="stray line"),
+        pytest.param("1," * 10**6 + "2", "expected 3 cells in a row, got 1000001", id="stray line"),
         (",2,3", "line 3: the time is missing"),
         ('1,"2,3', "line 3: bad quoting"),
+        ('1,"2,3\n2,"3",4', "line 3: bad quoting"),
+        ('1,"2\n\n",3\n2,x,3', "line 6: 'x'"),
+        ("1,2,3\n" * 200 + "1,2,3,4,5,6", "cannot be read as a table: .*saw 6"),
         ("Total,2,3", "line 3: this is a row of totals"),
     ],
 )

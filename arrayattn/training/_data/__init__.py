@@ -19,6 +19,7 @@ from arrayattn.training._data.common import (
     plain_times,
     spill,
     spread,
+    zones_of,
 )
 from arrayattn.training._data.corpus import Corpus
 from arrayattn.training._data.observations import Observations
@@ -42,4 +43,5 @@ __all__ = [
     "plain_times",
     "spill",
     "spread",
+    "zones_of",
 ]

@@ -1,5 +1,6 @@
 """What the kinds of data share: checks on numbers and times, splitting, and hashes."""
 
+import datetime
 import hashlib
 import json
 import os
@@ -147,6 +148,13 @@ def plain_times(times: Any) -> Array:
             return np.asarray(pd.to_datetime(index, utc=True).tz_localize(None))
         array = index.to_numpy(float, na_value=np.nan) if index.dtype.kind in "uif" else index
     return np.asarray(array)
+
+
+def zones_of(times: Any) -> Array | None:
+    """The tzinfo of each time, if they have any."""
+    if getattr(next(iter(times), None), "tzinfo", None) is None:
+        return None
+    return np.array([time.tzinfo or datetime.UTC for time in times], object)
 
 
 def as_times(times: Any, name: str) -> Array:

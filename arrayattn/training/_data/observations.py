@@ -1,6 +1,8 @@
 """Series to forecast."""
 
 import copy
+import datetime
+import itertools
 import unicodedata
 import warnings
 from collections.abc import Sequence
@@ -24,6 +26,7 @@ from arrayattn.training._data.common import (
     listing,
     plain_times,
     span,
+    zones_of,
 )
 from arrayattn.training._errors import InputError
 
@@ -43,7 +46,7 @@ class Observations:
     """`times` `(rows,)`, as numbers or dates, and `values` `(rows, channels)`, with NaN if missing.
 
     `ids` names each row's series, if there are several. Rows are put in the order of their ids,
-    and then of their times. Dates become seconds since 1970.
+    and then of their times. Dates become seconds since 1970, and `zones` keeps the tzinfo of each.
     """
 
     def __init__(
@@ -53,13 +56,15 @@ class Observations:
         channels: Sequence[str] | None = None,
         *,
         ids: Any = None,
+        zones: Array | None = None,
         name: str = "the observations",
         roles: Roles | None = None,
     ) -> None:
         self.name, self.roles = name, roles or {}
-        times = plain_times(times)
-        self.dated = times.dtype.kind == "M"
-        seconds, table = as_times(times, name), as_channels(values, name)
+        plain = plain_times(times)
+        self.dated = plain.dtype.kind == "M"
+        seconds, table = as_times(plain, name), as_channels(values, name)
+        zones = zones_of(times) if zones is None else zones
         if len(seconds) != len(table):
             raise InputError(f"{name}: {len(seconds)} times for {len(table)} rows of values")
         if channels is None and isinstance(values, pd.DataFrame):
@@ -75,6 +80,7 @@ class Observations:
             _warn_of_like_ids(self.ids, name)
         order = np.lexsort((seconds, series))
         self.times, self.values = seconds[order], table[order]
+        self.zones = None if zones is None else zones[order]
         self.sizes: Array = np.bincount(series)  # the rows of each series
         self.context: Array = np.zeros_like(self.sizes)  # how many of them come before any scored
 
@@ -103,6 +109,25 @@ class Observations:
         times: Array = self.times[rows]
         return np.round(times * 1e6).astype(np.int64).astype("M8[us]") if self.dated else times
 
+    def local_stamps(self, rows: Any) -> Array:
+        """Like `stamps`, which are in UTC, but pandas Timestamps in their zones if they had any."""
+        if self.zones is None:
+            return self.stamps(rows)
+        return np.concatenate([part.astype(object) for part in self._in_zones(rows, self.zones)])
+
+    def wall_stamps(self, rows: Any) -> Array:
+        """Like `stamps`, but as the clocks of their zones showed them."""
+        if self.zones is None:
+            return self.stamps(rows)
+        return np.concatenate([part.tz_localize(None) for part in self._in_zones(rows, self.zones)])
+
+    def _in_zones(self, rows: Any, zones: Array) -> list[pd.DatetimeIndex]:
+        """A part for each run of rows in one zone."""
+        stamps, zones = pd.DatetimeIndex(self.stamps(rows), tz="UTC"), zones[rows]
+        edges = [0, *np.flatnonzero(zones[1:] != zones[:-1]) + 1, len(zones)]
+        runs = [(stamps[a:b], zones[a]) for a, b in itertools.pairwise(edges) if a < b]
+        return [part.tz_convert(zone) for part, zone in runs] or [stamps]
+
     def gaps(self) -> Array:
         """Between successive rows of one series."""
         gaps: Array = np.diff(self.times)[self.places[1:] > 0]
@@ -112,15 +137,18 @@ class Observations:
         """The first rows of each series."""
         part, rows = copy.copy(self), self.places < sizes[self.series]
         part.times, part.values, part.sizes = self.times[rows], self.values[rows], sizes
+        part.zones = None if self.zones is None else self.zones[rows]
         part.context = np.zeros_like(sizes)
         return part
 
     def with_blank_rows(self, times: Sequence[Array]) -> Self:
-        """With rows that have only a time, at the end of each series."""
+        """With rows that have only a time, at the end of each series and in its last zone."""
         part, counts = copy.copy(self), np.array(list(map(len, times)))
         ends = np.repeat(self.sizes.cumsum(), counts)
         part.times = np.insert(self.times, ends, np.concatenate(times))
         part.values, part.sizes = np.insert(self.values, ends, np.nan, axis=0), self.sizes + counts
+        if self.zones is not None:
+            part.zones = np.insert(self.zones, ends, self.zones[ends - 1])
         return part
 
     def matched(self, channels: Sequence[str] | None) -> Self:
@@ -149,16 +177,19 @@ class Observations:
             named = pd.Series(np.concatenate(list(each)), dtype=object)
         times = np.concatenate([part.times for part in parts])
         values = np.concatenate([part.matched(first.channels).values for part in parts])
-        whole = cls(times, values, first.channels, ids=named, name=name)
+        zones = None
+        if any(part.zones is not None for part in parts):
+            in_utc = (np.full(len(x), datetime.UTC) if x.zones is None else x.zones for x in parts)
+            zones = np.concatenate(list(in_utc))
+        whole = cls(times, values, first.channels, ids=named, zones=zones, name=name)
         whole.dated, whole.roles = first.dated, first.roles
         if first.ids and (whole.gaps() == 0).sum() > sum((x.gaps() == 0).sum() for x in parts):
             raise InputError(f"{name} hold the same series at the same times")
         return whole
 
     def describe(self) -> dict[str, str]:
-        ends, gaps = self.stamps([self.times.argmin(), self.times.argmax()]), self.gaps()
-        first, last = np.datetime_as_string(ends, "auto") if self.dated else ends.tolist()
-        times = f"{first} to {last}"
+        first, last = spelled(self.local_stamps([self.times.argmin(), self.times.argmax()]))
+        times, gaps = f"{first} to {last}", self.gaps()
         if gaps.any():
             usual = float(np.median(gaps[gaps > 0]))
             times += f", usually {_duration(usual) if self.dated else f'{usual:g}'} apart"
@@ -181,6 +212,15 @@ class Observations:
     def digest(self) -> str:
         many = [self.ids, self.sizes.tolist()] * (len(self.sizes) > 1)
         return hashed([self.times, self.values], self.channels, *self.context.tolist(), *many)
+
+
+def spelled(stamps: Array) -> list[Any]:
+    """Dates in ISO 8601, with None for an unknown one. Numbers stay as they are."""
+    if stamps.dtype.kind == "f":
+        return list(stamps.tolist())
+    zoned = stamps.dtype == object
+    texts = [x.isoformat() for x in stamps] if zoned else np.datetime_as_string(stamps, "auto")
+    return [None if text == "NaT" else str(text) for text in texts]
 
 
 def _duration(seconds: float) -> str:

@@ -159,7 +159,7 @@ def _in_columns(table: Table, label: list[int], labels: Any, how: Any) -> Series
     advice = "; --channels chooses the columns of numbers, and --text-column one of text"
     values, times = table.numbers(columns, advice), None
     if long:
-        stamps = table.times(clock, cases, how.time_format)
+        stamps = table.times(clock, cases, how.time_format).values
         order, firsts = np.lexsort((stamps, cases)), np.unique(cases, return_index=True)[1]
         edges = np.flatnonzero(np.diff(cases[order])) + 1
         steps = np.split(values[order], edges)
@@ -168,6 +168,7 @@ def _in_columns(table: Table, label: list[int], labels: Any, how: Any) -> Series
             table.refuse(labels != labels[firsts][cases], "the label changes within a case")
             labels = labels[firsts]
     else:  # missing values at the end of a row are padding
+        table.refuse((table.frame[columns] == "").all(axis=1), "this case has no values")
         steps = [row[: len(row) - np.isnan(row[::-1]).argmin()] for row in values]
     kind = {"channels" if long else "steps": columns}
     roles = table.roles(id=keys, time=clock * long, label=label, **kind)

@@ -1,10 +1,11 @@
-"""CSV and TSV files: find the separator and the first row, and keep each row's line number."""
+"""CSV and TSV files. pandas reads them; the separator and the first row are decided here."""
 
 import csv
 import io
+import itertools
 import re
+import statistics
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,87 +13,116 @@ import numpy as np
 import pandas as pd
 
 from arrayattn.training._errors import InputError
-from arrayattn.training._readers.cells import TEXT
-from arrayattn.training._readers.limits import check_size
+from arrayattn.training._readers.cells import MISSING, TEXT, is_number
+from arrayattn.training._readers.limits import check_size, refusing
 from arrayattn.training._readers.text import read_text
 
 SAMPLE_ROWS = 200
+_SPARE_COLUMNS = 2  # for later rows that end in more separators than the first ones
 
 
 def read_cells(path: Path) -> tuple[Any, str]:
     """A frame of text, indexed by line, without titles and empty rows; and the separator."""
-    csv.field_size_limit(max(csv.field_size_limit(), 2**24))
     text = read_text(path)
-    sample = text[: 2**23].split("\n")[:SAMPLE_ROWS]  # within that limit, whatever its quotes
-    declared = re.match(r'"?sep=([\t#-/:-@^|~])"?(?=\n)', text)
+    if declared := re.match(r'"?sep=([\t#-/:-@^|~])"?(?=\n)', text):
+        text = text[declared.end() :]
+    sample = text[: 2**23].split("\n")[:SAMPLE_ROWS]
     separator = declared[1] if declared else _separator(sample)
-    text = text[declared.end() :] if declared else text
-    # Corpora in TSV hold stray quotes, and spreadsheets quote tabs and line breaks as in CSV.
-    if separator == "\t" and (path.suffix.lower() != ".csv" or "\t" in "".join(sample)):
-        with suppress(InputError):
-            return _frame(path, text.encode(), separator, csv.QUOTE_NONE), separator
-    content = re.sub(rf'(?m)" +(?={re.escape(separator)}|$)', '"', text).encode()
-    return _frame(path, content, separator, csv.QUOTE_MINIMAL), separator
+    # pandas passes over a quote that is never closed, and joins rows. Corpora in TSV have those.
+    stray = _stray_quote(text, separator)
+    tabbed = separator == "\t" and (path.suffix.lower() != ".csv" or "\t" in "".join(sample))
+    by_line = tabbed and (stray is not None or _has_even_tabs(text))
+    if stray is not None and not by_line:
+        raise InputError(f"{path}, line {stray}: bad quoting: a quote must wrap the whole cell")
+    quoting: Any = csv.QUOTE_NONE if by_line else csv.QUOTE_MINIMAL
+    width = _usual_width(path, _widths(sample, separator, quoting)) + _SPARE_COLUMNS
+    check_size(f"{path}, as a table,", 32 * text.count("\n") * width)
+    with refusing(f"{path} cannot be read as a table", pd.errors.ParserError):
+        frame = pd.read_csv(
+            io.BytesIO(f"{separator.join(map(str, range(width)))}\n{text}".encode()),
+            sep=separator,
+            quoting=quoting,
+            dtype=TEXT,
+            na_filter=False,
+            skipinitialspace=True,
+            skip_blank_lines=False,
+        )
+    lines = 1 + sum(cells.str.count("\n").to_numpy(int) for _, cells in frame.items())
+    frame = frame.set_axis(np.cumsum(lines) - lines + 1).apply(_tidy, by_line=by_line)
+    return _body(path, frame), separator
+
+
+def _widths(sample: list[str], separator: str, quoting: Any = csv.QUOTE_MINIMAL) -> list[int]:
+    csv.field_size_limit(max(csv.field_size_limit(), 2**24))
+    rows = csv.reader(filter(str.strip, sample), delimiter=separator, quoting=quoting)
+    return list(map(len, rows))
+
+
+def _usual_width(path: Path, widths: list[int]) -> int:
+    """pandas takes long over each column, so one stray line may not add thousands of them."""
+    *others, widest = sorted([1, *widths])
+    if len(others) > 2 and widest > others[-1] + 2**14:
+        raise InputError(f"{path}: expected {others[-1]} cells in a row, got {widest}")
+    return widest
 
 
 def _separator(sample: list[str]) -> str:
-    """The separator that cuts most lines into the same number of cells."""
+    """The one that cuts most lines alike. Commas come last: they turn up in numbers and text."""
 
     def agreement(separator: str) -> int:
-        widths = Counter(map(len, csv.reader(sample, delimiter=separator)))
-        return max((count for width, count in widths.items() if width > 1), default=0)
+        counts = Counter(width for width in _widths(sample, separator) if width > 1)
+        return max(counts.values(), default=0)
 
-    best = max("\t;|,", key=agreement)  # commas come last: they turn up in numbers and text too
-    return best if agreement(best) * 3 >= sum(bool(line.strip()) for line in sample) else "\t"
-
-
-def _frame(path: Path, content: bytes, separator: str, quoting: int) -> Any:
-    dialect: dict[str, Any] = {"delimiter": separator, "quoting": quoting, "skipinitialspace": True}
-    # pandas pads a short row and passes over bad quoting in silence, and it names no lines.
-    reader = csv.reader(io.TextIOWrapper(io.BytesIO(content), "utf-8"), strict=True, **dialect)
-    shapes = [(0, 1)]
-    try:
-        shapes.extend((reader.line_num, len(row)) for row in reader)
-    except csv.Error as error:
-        raise InputError(f"{path}, line {shapes[-1][0] + 1}: bad quoting: {error}") from error
-    ends, widths = np.array(shapes).T
-    # pandas takes long over each column, so a stray line may not pass a spreadsheet's 2¹⁴ of them.
-    if np.count_nonzero(widths) > 3 and widths.max() > 2**14 + np.sort(widths)[-2]:
-        problem = f"expected {np.sort(widths)[-2]} cells, got {widths.max()}"
-        raise InputError(f"{path}, line {ends[widths.argmax() - 1] + 1}: {problem}")
-    check_size(f"{path}, as a table,", 32 * len(ends) * widths.max())
-    file = io.BytesIO(separator.join(map(str, range(widths.max()))).encode() + b"\n" + content)
-    frame = pd.read_csv(file, dtype=TEXT, na_filter=False, skip_blank_lines=False, **dialect)
-    frame = frame.set_axis(ends[:-1] + 1).apply(lambda cells: _tidy(cells, quoting))
-    filled = (frame != "").to_numpy(bool)
-    if not len(rows := np.flatnonzero(filled.any(axis=1))):
-        raise InputError(f"{path} has no rows")
-    rows = rows[_titles(frame.iloc[rows[:SAMPLE_ROWS]].to_numpy(), widths[rows + 1]) :]
-    used, widths = filled.shape[1] - filled[rows, ::-1].argmax(axis=1), widths[rows + 1]
-    width = max(used[0], np.bincount(used).argmax())
-    if len(odd := np.flatnonzero((widths < width) | (used > width))):
-        problem = f"expected {width} cells, got {widths[odd[0]]}"
-        raise InputError(f"{path}, line {frame.index[rows[odd[0]]]}: {problem}")
-    return frame.iloc[rows, filled[rows].any(axis=0)]
+    best = max("\t;|,", key=agreement)
+    widths = _widths(sample, best)
+    return best if 3 * agreement(best) >= len(widths) or 1 not in widths else "\t"
 
 
-def _tidy(cells: Any, quoting: int) -> Any:
-    """Without spaces around. A quote that does not wrap a whole cell is ordinary text."""
+def _stray_quote(text: str, separator: str) -> int | None:
+    """The line of the first cell that begins with a quote and does not end with it."""
+    edge = f"[^{re.escape(separator)}\n]"
+    cells = re.finditer(f'(?<!{edge}) *+"(?:[^"]++|"")*+(" *(?!{edge}))?', text * ('"' in text))
+    return next((text.count("\n", 0, cell.start()) + 1 for cell in cells if not cell[1]), None)
+
+
+def _has_even_tabs(text: str) -> bool:
+    tabs = (line.count("\t") for line in text.split("\n") if line.strip())
+    return len(set(itertools.dropwhile(lambda count: not count, tabs))) <= 1
+
+
+def _tidy(cells: Any, by_line: bool) -> Any:
+    """Without spaces around. Read by line, a quote is text unless it wraps a whole cell."""
     cells = cells.str.strip()
-    if quoting == csv.QUOTE_NONE and (wrapped := cells.str.fullmatch('"([^"]|"")*"')).any():
+    if by_line and (wrapped := cells.str.fullmatch('"([^"]|"")*"')).any():
         return cells.mask(wrapped, cells.str[1:-1].str.replace('""', '"').str.strip())
     return cells
 
 
-def _titles(rows: Any, widths: Any) -> int:
-    """How many are titles and comments: leading rows of words that fill fewer cells than usual."""
-    filled = (rows != "").sum(axis=1)
-    usual = Counter(filled).most_common(1)[0][0]
-    for index, (row, count) in enumerate(zip(rows, filled, strict=True)):
-        first = next(cell for cell in row if cell)
-        unnamed_index = not row[0] and count == usual - 1 > 1
-        looks_like_data = first[0].isdigit() and widths[index] >= usual and count > 1
-        comment = first.startswith("# ") and index + 1 < len(rows)
-        if not comment and (count >= usual or unnamed_index or looks_like_data):
+def _body(path: Path, frame: Any) -> Any:
+    """Without titles, empty rows and empty columns. A row may omit its last cells."""
+    filled = (frame != "").to_numpy(bool)
+    if not len(rows := np.flatnonzero(filled.any(axis=1))):
+        raise InputError(f"{path} has no rows")
+    rows = rows[_titles(frame.iloc[rows[:SAMPLE_ROWS]].to_numpy()) :]
+    used = filled.shape[1] - filled[rows, ::-1].argmax(axis=1)
+    width = max(used[0], np.bincount(used).argmax())
+    for long in np.flatnonzero(used > width)[:1]:
+        problem = f"expected {width} cells, got {used[long]}"
+        raise InputError(f"{path}, line {frame.index[rows[long]]}: {problem}")
+    return frame.iloc[rows, filled[rows].any(axis=0)]
+
+
+def _titles(rows: Any) -> int:
+    """How many are titles and comments: leading rows that fill fewer cells than usual."""
+    filled = [[cell for cell in row if cell] for row in rows]
+    usual = statistics.median_high(map(len, filled))
+    numbers = [sum(is_number(x) or x.lower() in MISSING for x in cells) for cells in filled]
+    headed = any(len(x) >= usual and not count for x, count in zip(filled, numbers, strict=True))
+    for index, cells in enumerate(filled):
+        least = 1 if cells[0][0].isdigit() else 2
+        is_data = not headed and len(cells) > 1 and numbers[index] >= least
+        unnamed_index = not rows[index][0] and len(cells) == usual - 1 > 1
+        comment = cells[0].startswith("# ") and index + 1 < len(rows)
+        if not comment and (len(cells) >= usual or unnamed_index or is_data):
             return index
     return 0

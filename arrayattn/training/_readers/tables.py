@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from arrayattn.training._data import Array, listing, plain_times
+from arrayattn.training._data import Array, listing, plain_times, zones_of
 from arrayattn.training._errors import InputError
-from arrayattn.training._readers.cells import MISSING, TEXT, is_number, parse_numbers, parse_times
+from arrayattn.training._readers.cells import MISSING, TEXT, is_number, parse_numbers
 from arrayattn.training._readers.delimited import SAMPLE_ROWS, read_cells
 from arrayattn.training._readers.limits import check_file, refusing
+from arrayattn.training._readers.times import Times, parse_times
 
 Rows = list[list[str]]
 
@@ -26,7 +27,8 @@ class Table:
 
     def __init__(self, name: str, headings: Any, frame: Any, marks: str, unit: str = "line"):
         self.name, self.headings, self.frame = name, headings, frame
-        self.marks, self.unit, given = marks, unit, headings or [""] * frame.shape[1]
+        self.marks, self.unit = marks, unit
+        given = headings or [""] * frame.shape[1]
         self.names = [heading or f"column {i}" for i, heading in enumerate(given, 1)]
         self.frame.columns = self.columns = list(range(len(given)))
         if self.frame.empty:
@@ -82,13 +84,13 @@ class Table:
             ).reshape(-1, rows)
         return values.T
 
-    def times(self, columns: Sequence[int], series: Array, form: str | None) -> Array:
+    def times(self, columns: Sequence[int], series: Array, form: str | None) -> Times:
         """From one column, or from the parts of a time in order. From none, the rows' order."""
         if not columns:
-            return np.asarray(pd.Series(series).groupby(series).cumcount())
+            return Times(np.asarray(pd.Series(series).groupby(series).cumcount()))
         if len(columns) == 1 and (dates := self.frame[columns[0]]).dtype.kind == "M":
             self.refuse(dates.isna(), "the time is missing")
-            return plain_times(dates)
+            return Times(plain_times(dates), zones_of(dates))
         cells: Any = ""
         for column in columns:
             spelled = _PARTS.get(self.names[column].lower(), r"\1") if columns[1:] else r"\1"

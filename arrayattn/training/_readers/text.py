@@ -5,14 +5,15 @@ import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import chardet
 import numpy as np
-from charset_normalizer import from_bytes
 
 from arrayattn.training._data import Array, Corpus, spill
 from arrayattn.training._errors import InputError
 from arrayattn.training._readers import limits
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_UNMARKED = ["utf-16-le", "utf-16-be", "windows-1252"]
+_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32", *_UNMARKED]
 _SAMPLE, _PIECE = 2**26, 2**20
 
 
@@ -34,7 +35,7 @@ def read_corpus(paths: Sequence[Path], name: str) -> Corpus:
         raise InputError(f"{name} holds no text")
     limits.check_size(name, sum(path.stat().st_size for path in files), limits.MAX_CORPUS_BYTES)
     encodings, sizes = list(map(_encoding, files)), np.zeros(len(files), np.int64)
-    if encodings == ["utf_8"] and not any("\r" in x for x in _pieces(files[0], "utf_8", "")):
+    if encodings == ["utf-8"] and not any("\r" in x for x in _pieces(files[0], "utf-8", "")):
         return Corpus(np.memmap(files[0], np.uint8, mode="r"), name)
 
     def converted() -> Iterator[Array]:
@@ -47,22 +48,22 @@ def read_corpus(paths: Sequence[Path], name: str) -> Corpus:
 
 
 def _encoding(path: Path) -> str:
-    content = np.memmap(path, np.uint8, mode="r")
-    # A large file's sample ends before an ASCII byte, so as not to split a character.
-    ends = (end for end in range(_SAMPLE, len(content), 4) if content[end] < 128)
-    sample = content[: next(ends, None)].tobytes()
-    matches = from_bytes(sample, threshold=10, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
-    # Valid UTF-8 comes first, since a table with a few minus signs looks tidier as Windows-1252.
-    likely = (x for x in matches if x.encoding == "utf_8" or x.bom or x.chaos < 0.5)
-    texts = (x for x in likely if "\0" not in str(x)[:4096])
-    if (found := min(texts, key=lambda x: x.encoding != "utf_8", default=None)) is None:
-        raise InputError(f"{path} is not text; unpack an archive, and save a spreadsheet as CSV")
-    if found.encoding != "utf_8" and not found.bom:
-        warnings.warn(f"{path} is not UTF-8, so it is read as {found.encoding}", stacklevel=2)
-    return "utf_8_sig" if found.bom and found.encoding == "utf_8" else found.encoding
+    with path.open("rb") as file:
+        sample = file.read(_SAMPLE)
+    found = chardet.detect(sample, max_bytes=_SAMPLE, include_encodings=_ENCODINGS)
+    encoding = (found["encoding"] or "ascii").lower().replace("ascii", "utf-8")
+    if encoding in _UNMARKED:
+        warnings.warn(f"{path} is not UTF-8, so it is read as {encoding}", stacklevel=2)
+    return encoding
 
 
 def _pieces(path: Path, encoding: str, newline: str | None = None) -> Iterator[str]:
-    whole = limits.refusing(f"{path} is not {encoding} throughout; save it as UTF-8", UnicodeError)
-    with whole, path.open(encoding=encoding, newline=newline) as file:
+    problem = f"{path} is not text; unpack an archive, and save anything else as UTF-8 text or CSV"
+    with (
+        limits.refusing(problem, UnicodeError),
+        path.open(encoding=encoding, newline=newline) as file,
+    ):
+        if "\0" in (start := file.read(4096)):
+            raise InputError(problem)
+        yield start
         yield from iter(lambda: file.read(_PIECE), "")

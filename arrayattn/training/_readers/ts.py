@@ -11,9 +11,10 @@ import numpy as np
 
 from arrayattn.training._data import Array, Series
 from arrayattn.training._errors import InputError
-from arrayattn.training._readers.cells import MISSING, parse_numbers, parse_times
+from arrayattn.training._readers.cells import MISSING, parse_numbers
 from arrayattn.training._readers.limits import MAX_CASE_BYTES, check_size
 from arrayattn.training._readers.text import read_text
+from arrayattn.training._readers.times import parse_times
 
 _FLAGS = ("timestamps", "missing", "univariate", "equallength", "classlabel", "targetlabel")
 _OTHER_SPELLINGS = {"dimension": "dimensions", "classlabels": "classlabel"}
@@ -21,10 +22,15 @@ _STAMPED_FIELD = re.compile(r"((?:\([^()]*\)|[^:])*+):")  # a colon within brack
 _PAIR = re.compile(r"\(([^()]*),([^(),]*)\)\s*(?:,|$|(?=:))")
 
 
-def read_ts(path: Path, regression: bool | None = None) -> Series:
+def read_tagged(path: Path) -> tuple[dict[str, Any], list[tuple[str, str]]]:
+    """The tags, and the lines after @data, each with its place."""
     numbered = enumerate(map(str.strip, read_text(path).split("\n")), 1)
     lines = ((f"{path}, line {n}", line) for n, line in numbered if line and line[0] not in "#%")
-    tags, rows = _tags(path, lines), list(lines)
+    return _tags(path, lines), list(lines)
+
+
+def read_ts(path: Path, regression: bool | None = None) -> Series:
+    tags, rows = read_tagged(path)
     targets, stamped = tags.get("targetlabel"), tags.get("timestamps", False)
     if targets and regression is False:
         raise InputError(f"{path} has regression targets, and a classifier needs class labels")
@@ -32,7 +38,7 @@ def read_ts(path: Path, regression: bool | None = None) -> Series:
     # All the times of a file are parsed together, in one format.
     found = [(n, x) for n, (_, line) in enumerate(rows * stamped) for x, _ in _PAIR.findall(line)]
     owners, cells = np.array([n for n, _ in found]), [x for _, x in found]
-    parsed: Any = parse_times(cells, lambda i: rows[owners[i]][0], owners) if cells else []
+    parsed: Any = parse_times(cells, lambda i: rows[owners[i]][0], owners).values if cells else []
     moments, cases, labels, times = dict(zip(cells, parsed, strict=True)), [], [], []
     for where, line in rows:
         if line.startswith("(") != stamped and not line.startswith(":"):
@@ -52,8 +58,8 @@ def read_ts(path: Path, regression: bool | None = None) -> Series:
         check_size(f"{where}: this case", 8 * length * len(columns), MAX_CASE_BYTES)
         cases.append(np.full((length, len(columns)), np.nan))
         for channel, column in enumerate(columns):
-            cases[-1][steps[channel], channel] = _values(column, tags, where)
-        labels += [_values([label], tags, where) if regression else label] if label else []
+            cases[-1][steps[channel], channel] = parse_values(column, tags, where)
+        labels += [parse_values([label], tags, where) if regression else label] if label else []
         lengths = {length, len(cases[0]), *([] if stamped else map(len, columns))}
         if problem := _contradiction(tags, cases[-1], cases[0], sorted(lengths), label):
             raise InputError(f"{where}: {problem}")
@@ -61,7 +67,7 @@ def read_ts(path: Path, regression: bool | None = None) -> Series:
 
 
 def _tags(path: Path, lines: Iterator[tuple[str, str]]) -> dict[str, Any]:
-    tags: dict[str, Any] = {}
+    tags: dict[str, Any] = {"attributes": []}
     for where, line in itertools.dropwhile(lambda title: title[1][0] != "@", lines):
         if line[0] != "@":
             raise InputError(f"{where}: expected a tag, or @data before the first case")
@@ -77,7 +83,11 @@ def _tags(path: Path, lines: Iterator[tuple[str, str]]) -> dict[str, Any]:
                 raise InputError(f"{where}: @{tag} must be a whole number, got {value!r}")
             if int(value) > 0:  # some writers put 0 or -1 for "varies"
                 tags[tag] = int(value)
-    raise InputError(f"{path} has no @data line, so it is not a .ts file")
+        elif tag == "attribute":
+            tags["attributes"].append(value)
+        elif tag == "frequency":
+            tags[tag] = value
+    raise InputError(f"{path} has no @data line, so it is not a {path.suffix} file")
 
 
 def _contradiction(tags: Any, case: Array, first: Array, lengths: list[int], label: Any) -> str:
@@ -95,7 +105,7 @@ def _contradiction(tags: Any, case: Array, first: Array, lengths: list[int], lab
     return "" if label in classes else f"the label {label!r} is not in @classLabel's {classes}"
 
 
-def _values(cells: list[str], tags: dict[str, Any], where: str) -> Array:
+def parse_values(cells: list[str], tags: dict[str, Any], where: str) -> Array:
     cells = ["nan" if cell.lower() in MISSING else cell for cell in map(str.strip, cells)]
     try:
         values = np.array(cells, np.float64)

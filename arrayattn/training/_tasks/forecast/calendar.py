@@ -1,64 +1,154 @@
-"""What the times say: the length of a season, and which times come next."""
+"""Which times come next. A calendar is what adds to a date to give the one after it."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas import offsets
+from pandas.tseries.frequencies import to_offset
 
 from arrayattn.training._data import Array, Observations
 from arrayattn.training._errors import InputError
-from arrayattn.training._tasks.scaling import mean_and_deviation, typical_gap
+from arrayattn.training._tasks.scaling import typical_gap
 
-_DAY = 86_400
-_MONTH = 30.44 * _DAY
-_LONGEST_SEASON = 400  # that is searched for
-_SEARCHED_VALUES = 20_000
-_RECENT_ROWS = 30
-
-
-def usual_season(data: Observations, targets: list[int] | None) -> int:
-    """The rows in a day, a week or a year. Without dates, the lag that repeats the values best."""
-    gap = typical_gap(data.gaps())
-    if data.dated and gap >= 1:
-        if 0.9 * _DAY < gap < 1.1 * _DAY:  # a week may have only its working days
-            return len(np.unique((data.times - data.times[0] + _DAY / 2) // _DAY % 7))
-        return max(1, round((_DAY if gap < _DAY else 12 * _MONTH) / gap))
-    values = data.values[:, targets or slice(None)]
-    rows = max(_SEARCHED_VALUES // values.shape[1], 3 * _LONGEST_SEASON)
-    values, places = (values / mean_and_deviation(values)[1])[:rows], data.places[:rows]
-    errors = {1: np.inf}
-    for lag in range(2, min(places.max() // 3, _LONGEST_SEASON) + 1):
-        squares = (values[lag:] - values[:-lag])[places[lag:] >= lag] ** 2
-        errors[lag] = np.inf if np.isnan(squares).all() else float(np.nanmean(squares))
-    # A season's multiples repeat as well as it does, so the shortest near the best wins.
-    least = min(errors.values())
-    return next(lag for lag, error in errors.items() if error <= 1.1 * least + 1e-9)
+_DAY, _WEEK, _MONTH = (pd.Timedelta(days=days) for days in (1, 7, 30.44))
+_RECENT_ROWS, _RECENT_SECONDS = 30, 8 * _WEEK.total_seconds()  # whichever reaches further back
+_LEAST_RIGHT = 0.75  # of the recent steps, which leaves room for holidays and lost rows
+_FEW_ROWS = 10  # too few to show a week's pattern
 
 
-def next_times(data: Observations, counts: Array, usual_gap: float) -> list[Array]:
-    """That many more times for each series. Dates keep to their months or working days."""
-    following = []
-    for first, size, count in zip(data.firsts, data.sizes, counts, strict=True):
-        rows = np.arange(first, first + size)[-_RECENT_ROWS:]
-        gaps = np.diff(data.times[rows])
-        gap = typical_gap(gaps) if gaps.any() else usual_gap
-        times = data.times[rows[-1]] + gap * np.arange(1, count + 1)
-        if data.dated and count and gap >= _DAY and np.ptp(gaps if size > 2 else [0, 1]):
-            times = _by_calendar(pd.DatetimeIndex(data.stamps(rows)), gap, times, data.name)
-        following.append(times)
-    return following
+def next_times(
+    data: Observations, counts: Array, usual_gap: float, frequency: str | None = None
+) -> tuple[list[Array], Array]:
+    """That many more times for each series, and whether they are known.
 
-
-def _by_calendar(dates: pd.DatetimeIndex, gap: float, evenly: Array, name: str) -> Array:
-    step: pd.offsets.BaseOffset
-    if (months := round(gap / _MONTH)) and dates.is_month_end.all():
-        step = pd.offsets.MonthEnd(months)
-    elif months and dates.day.nunique() == 1:
-        step = pd.DateOffset(months=months)
-    elif gap == _DAY and len(dates) > 5 and dates.day_of_week.max() < 5:
-        step = pd.offsets.BusinessDay()
-    else:
-        return evenly
+    Numbers go on at their usual gap. So do dates that keep to no calendar, for the model to read.
+    """
+    given = None if frequency is None else _offset(frequency, data)
+    following, known = [], np.ones(len(counts), bool)
+    by_series = np.split(np.arange(len(data)), data.firsts[1:])
     try:
-        later = np.array([dates[-1] + step * n for n in range(1, len(evenly) + 1)], "M8[us]")
-    except (ValueError, OverflowError) as error:
-        raise InputError(f"{name}: the horizon passes the last date there is: {error}") from None
-    return later.astype(np.int64) / 1e6
+        usual = _calendar(data, max(by_series, key=len)) if data.dated and not given else None
+        for series, (rows, count) in enumerate(zip(by_series, counts, strict=True)):
+            gaps = np.diff(data.times[rows[-_RECENT_ROWS:]])
+            gap = typical_gap(gaps) if gaps.any() else usual_gap
+            times = data.times[rows[-1]] + gap * np.arange(1, count + 1)
+            if data.dated and count:
+                calendar = given or _calendar(data, rows, usual)
+                known[series] = calendar is not None
+                if calendar is not None:
+                    last = pd.Timestamp(data.local_stamps(rows[-1:])[0])
+                    times = _continued(last, calendar, count)
+            following.append(times)
+    except (ValueError, OverflowError, NotImplementedError) as error:
+        raise InputError(f"{data.name}: its dates cannot be continued: {error}") from None
+    return following, known
+
+
+def _offset(frequency: str, data: Observations) -> Any:
+    if not data.dated:
+        raise InputError(f"a frequency needs dates, and {data.name} has numbers for times")
+    expected = "one of pandas' frequencies, such as D, B, 15min, bh, W-MON, MS or ME"
+    try:
+        offset = to_offset(frequency)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise InputError(f"frequency must be {expected}: {error}") from None
+    if offset.n < 1:
+        raise InputError(f"frequency must go forwards, got {frequency!r}")
+    return offset
+
+
+def _continued(time: pd.Timestamp, calendar: Any, count: int) -> Array:
+    """In seconds. Hours pass evenly through a clock change, and days keep their time of day."""
+    elapses = isinstance(calendar, pd.Timedelta | offsets.Tick)
+    later = []
+    for _ in range(count):
+        if elapses and not isinstance(calendar, offsets.Day):
+            time += calendar
+        else:
+            wall = time.tz_localize(None) + calendar
+            time = wall.tz_localize(time.tz, ambiguous=False, nonexistent="shift_forward")
+        if time.year > 9999:
+            raise OverflowError("the horizon passes the year 9999")
+        later.append(time.to_datetime64())
+    return np.array(later, "M8[us]").astype(np.int64) / 1e6
+
+
+def _calendar(data: Observations, own: Array, usual: Any = None) -> Any:
+    """The first that a series' rows keep to, or None. A short one tries the `usual` one first."""
+    in_recent_weeks = int((data.times[own] >= data.times[own[-1]] - _RECENT_SECONDS).sum())
+    recent = own[-max(in_recent_weeks, _RECENT_ROWS) :]
+    dates = pd.DatetimeIndex(np.unique(data.wall_stamps(recent)))
+    if usual is not None and len(dates) < _FEW_ROWS and _share_right(usual, dates) == 1:
+        return usual
+    gaps = np.unique(np.diff(np.unique(data.stamps(recent))))
+    if len(gaps) == 1 and gaps[0] < _DAY:
+        return pd.Timedelta(gaps[0])
+    candidates = _candidates(dates) if len(dates) > 1 else []
+    return next((x for x in candidates if _share_right(x, dates) >= _LEAST_RIGHT), None)
+
+
+def _share_right(calendar: Any, dates: pd.DatetimeIndex) -> float:
+    recent = list(dates[-_RECENT_ROWS:])
+    right = [date + calendar == after for date, after in itertools.pairwise(recent)]
+    return float(np.mean(right)) if right else 1
+
+
+def _candidates(dates: pd.DatetimeIndex) -> Iterator[Any]:
+    """Calendars that have all these dates, the plainest first."""
+    gaps = (dates[1:] - dates[:-1]).sort_values()
+    gap = gaps[(len(gaps) - 1) // 2]
+    even = offsets.Day(gap.days) if gap == gap.days * _DAY else gap
+    months = round(gap / _MONTH)
+    if months and dates.month.nunique() * months < min(12, len(dates) * months):
+        return  # some months never come
+    # The 30th of each month is February's last day, and a month's end is its "31st".
+    day = 31 if dates.is_month_end.all() else int(dates.day.max())
+    if months and (dates.day == np.minimum(day, dates.days_in_month)).all():
+        yield pd.DateOffset(months=months, day=day)
+    if gaps[0] == gaps[-1]:
+        yield even
+    yield from _weeks(dates)
+    if not (gaps % gap).total_seconds().any():
+        yield even
+    last: Any = dates[-1]
+    months = max(months, 1)
+    in_months = [
+        offsets.BusinessMonthEnd(months),
+        offsets.BusinessMonthBegin(months),
+        offsets.WeekOfMonth(months, week=min((last.day - 1) // 7, 3), weekday=last.weekday()),
+        offsets.LastWeekOfMonth(months, weekday=last.weekday()),
+        offsets.SemiMonthBegin(day_of_month=int(np.clip(dates.day.max(), 2, 27))),
+        offsets.SemiMonthEnd(day_of_month=int(np.clip(dates.day.min(), 1, 27))),
+    ]
+    yield from (x for x in in_months if all(map(x.is_on_offset, dates)))
+
+
+@dataclass
+class _Week:
+    """The days and hours that a week has. pandas' business offsets give each day the same hours."""
+
+    times: pd.TimedeltaIndex  # since Monday's midnight, in order
+
+    def __radd__(self, date: pd.Timestamp) -> pd.Timestamp:
+        monday = date.normalize() - date.weekday() * _DAY
+        weeks, place = divmod(int(self.times.searchsorted(date - monday, "right")), len(self.times))
+        return monday + weeks * _WEEK + self.times[place]
+
+
+def _weeks(dates: pd.DatetimeIndex) -> Iterator[_Week]:
+    """The week that these dates show, if their times of day repeat."""
+    days = dates.normalize()
+    clocks = dates - days
+    if len(dates) < max(6, 1.5 * clocks.nunique()):
+        return
+    if dates[-1] - dates[0] >= 2 * _WEEK:  # a rare time is no part of the pattern
+        counts = (clocks + pd.to_timedelta(dates.day_of_week, "D")).value_counts()
+        yield _Week(pd.TimedeltaIndex(counts.index[counts > counts.max() / 4]).sort_values())
+    else:  # every day has the same hours, and only one that the dates pass over is closed
+        closed = {*pd.date_range(days[0], days[-1]).day_of_week} - {*days.day_of_week}
+        opened = pd.to_timedelta(sorted({*range(7)} - closed), "D")
+        yield _Week(pd.TimedeltaIndex(np.add.outer(opened.to_numpy(), np.unique(clocks)).ravel()))

@@ -18,7 +18,8 @@ from arrayattn.training._network import Inputs, Layout
 from arrayattn.training._plots import Panel, forecast_plot
 from arrayattn.training._readers.observations import read_observations
 from arrayattn.training._tasks.forecast import errors
-from arrayattn.training._tasks.forecast.calendar import next_times, usual_season
+from arrayattn.training._tasks.forecast.calendar import next_times
+from arrayattn.training._tasks.forecast.season import usual_season
 from arrayattn.training._tasks.forecast.settings import ForecastPreparation, ForecastSettings
 from arrayattn.training._tasks.forecast.stream import Stream
 
@@ -27,7 +28,7 @@ _FAR = 5  # new data this many times off the old data's scale gets a scale of it
 
 
 class _Rows(NamedTuple):
-    times: Array  # (rows,)
+    times: Array  # (rows,): numbers, datetime64, or Timestamps if zoned. NaT is an unknown date
     values: Array  # (rows, targets)
 
 
@@ -36,6 +37,7 @@ class Forecast(_Rows):
 
     ids: list[str] | None = None  # the series of each row, if the data names them
     targets: list[str] | None = None  # the columns of `values`
+    steps: Array | None = None  # with a horizon, each row's number after its series' last value
 
 
 class ForecastModel(Model[ForecastSettings, ForecastPreparation, Observations]):
@@ -46,11 +48,12 @@ class ForecastModel(Model[ForecastSettings, ForecastPreparation, Observations]):
     _settings_type = ForecastSettings
     _preparation_type = ForecastPreparation
 
-    def predict(self, data: Any, **options: Any) -> Forecast:
+    def predict(self, data: Any, *, frequency: str | None = None, **options: Any) -> Forecast:
         """With `horizon=N`, the N rows after each series' last value.
 
         Otherwise each row after the first, from the rows before it, where rows at the end that
         have only a time look ahead. If there are none, the horizon is that of training, unless 1.
+        Later dates keep to the calendar that the data shows, or to a pandas `frequency`.
         """
         data, settings = self._take_to_predict(data, options)
         known, horizon = self.preparation, settings.horizon
@@ -58,11 +61,12 @@ class ForecastModel(Model[ForecastSettings, ForecastPreparation, Observations]):
         valued = ~np.isnan(data.values[:, known.predicted]).all(axis=1)
         filled = np.ones_like(data.sizes)  # the rows of each series up to its last value
         np.maximum.at(filled, data.series[valued], data.places[valued] + 1)
-        only_ahead = "horizon" in options or (horizon > 1 and (filled == data.sizes).all())
+        asked = "horizon" in options or frequency is not None
+        only_ahead = asked or (horizon > 1 and (filled == data.sizes).all())
+        undated = np.zeros(len(data), bool)
         if only_ahead:
             data = data.head(np.minimum(data.sizes, filled + horizon))
-            missing = filled + horizon - data.sizes
-            data = data.with_blank_rows(next_times(data, missing, known.time_scale))
+            data, undated = self._extended(data, filled + horizon, frequency)
         stream, blank = self._stream(data), data.sizes - filled
         values = np.full((len(data), len(known.predicted)), np.nan)
         origins = data.firsts + filled - 1
@@ -82,10 +86,29 @@ class ForecastModel(Model[ForecastSettings, ForecastPreparation, Observations]):
         ):
             self._warn_of_held_channels()
         shown = data.places >= (filled if only_ahead else np.maximum(data.context, 1))[data.series]
-        forecast = Forecast(data.stamps(shown), values[shown])
+        forecast = Forecast(data.local_stamps(shown), values[shown])
+        if undated.any():
+            forecast.times[undated[shown]] = np.datetime64("NaT") if data.zones is None else pd.NaT
+        if only_ahead:
+            forecast.steps = (data.places + 1 - filled[data.series])[shown]
         forecast.ids = data.ids and [data.ids[index] for index in data.series[shown]]
         forecast.targets = [known.channels[index] for index in known.predicted]
         return forecast
+
+    def _extended(
+        self, data: Observations, sizes: Array, frequency: str | None
+    ) -> tuple[Observations, Array]:
+        """With blank rows up to those sizes; and by row, whether its date is unknown."""
+        times, known = next_times(data, sizes - data.sizes, self.preparation.time_scale, frequency)
+        if not known.all():
+            which = f" for {listing(np.array(data.ids)[~known].tolist(), 3)}" if data.ids else ""
+            warnings.warn(
+                f"the dates of {data.name} show no pattern{which}, so the steps are numbered; give "
+                "--frequency, such as D or h, or end the file with rows that have only a time",
+                stacklevel=3,
+            )
+        longer = data.with_blank_rows(times)
+        return longer, ~known[longer.series] & (longer.places >= data.sizes[longer.series])
 
     def _warn_of_held_channels(self) -> None:
         known = self.preparation
@@ -257,5 +280,6 @@ class ForecastModel(Model[ForecastSettings, ForecastPreparation, Observations]):
                 name = self.preparation.channels[channel]
                 name = f"{data.ids[series]}: {name}" if data.ids else name
                 forecast = found[..., place].ravel()[: stop - start]
-                panels.append(Panel(name, data.stamps(rows), data.values[rows, channel], forecast))
+                truth = data.values[rows, channel]
+                panels.append(Panel(name, data.wall_stamps(rows), truth, forecast))
         return forecast_plot(panels, horizon, title)

@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from arrayattn.training._data import MAX_LENGTH, Observations, by_name
 from arrayattn.training._errors import InputError
 from arrayattn.training._settings import Column, Columns, Record, Settings
-from arrayattn.training._tasks.forecast.calendar import usual_season
+from arrayattn.training._tasks.forecast.season import usual_season
 from arrayattn.training._tasks.scaling import (
     Level,
     Scale,

@@ -1,0 +1,135 @@
+"""A column of text as times. pandas reads them; which number is the day is decided here."""
+
+import datetime
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from arrayattn.training._data import Array
+from arrayattn.training._errors import InputError
+from arrayattn.training._readers.cells import (
+    MISSING,
+    TEXT,
+    Locate,
+    is_number,
+    parse_numbers,
+    refuse_first,
+)
+from arrayattn.training._readers.limits import refusing
+
+_COMPACT = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])"
+_ISO = rf"(\d{{4}}-\d\d-\d\d|{_COMPACT})([T ]\d\d(:?\d\d(:?\d\d(\.\d+)?)?)? ?(Z|[+-][\d:]+)?)?"
+_OFFSET = r"Z|UTC|GMT|[+-]\d\d(?::?\d\d)?"
+_ZONE = rf"(?:[:H]\d\d|T\d{{2,6}}|[AP]M)(?:[.,]\d+)? ?({_OFFSET})\b"
+_CLOCK = re.compile(
+    r"T?(?<![\d:])(\d\d?(?:[:H]\d\d(?::\d\d(?:[.,]\d+)?)?|(?= ?[AP]\.?M\b))"
+    rf"(?: ?[AP]\.?M\b\.?)?(?: ?(?:{_OFFSET}))?)"
+)
+_FILLER = r"\b(MON|TUE|WED|THU|FRI|SAT|SUN)[A-Z]*|(?<=[\d ])(ST|ND|RD|TH|M)(?![A-Z])|\b(AT|OF)\b"
+_ADVICE = "give the format with --time-format, such as '%d/%m/%Y', or choose another column"
+
+
+class Times(NamedTuple):
+    values: Array  # numbers, or datetime64: in UTC if there are zones
+    zones: Array | None = None  # the tzinfo of each
+
+
+def parse_times(cells: Any, at: Locate, series: Array, marks: str = ".", form: Any = None) -> Times:
+    """`series` tells whose each cell is, and `form` is the user's format."""
+    codes, distinct = pd.factorize(pd.Series(cells, dtype=TEXT))
+    texts, locate = pd.Series(distinct).str.strip(), lambda i: at(int(np.argmax(codes == i)))
+    refuse = partial(refuse_first, texts, locate)
+    refuse(texts.str.lower().isin(MISSING), "the time is missing")
+    if not form and is_number(texts[0]) and not texts.str.fullmatch(_COMPACT).all():
+        return Times(parse_numbers(texts, locate, marks)[codes])
+    refuse((texts.str.len() > 100) | texts.isin(["now", "today"]), "{} is not a time")
+    if form:
+        dates = _dates(texts.str.replace(r"^(\d)\b", r"0\1", regex=True), form)  # for %y
+    else:  # after a date, 18.00 and 18-00-00 are clocks
+        texts = texts.str.replace(r"(\d +\d\d?)[.-](\d\d)[.-](\d\d)$", r"\1:\2:\3", regex=True)
+        texts = texts.str.replace(r"(\d +\d\d?)[.-](\d\d)$", r"\1:\2", regex=True).str.upper()
+        is_iso = texts.str.fullmatch(_ISO).all()
+        dates = _dates(texts, "ISO8601") if is_iso else _days_and_clocks(texts, refuse)
+    expected = f"in the format {form!r}" if form else f"in the column's format; {_ADVICE}"
+    refuse(~dates.dt.year.between(1, 9999), f"{{}} is not a time {expected}")
+    values = dates.to_numpy("datetime64[us]")[codes]
+    back = (values[1:] < values[:-1]) & (series[1:] == series[:-1])
+    if _CLOCK.fullmatch(texts[0].upper()) and back.any():
+        raise InputError(f"{at(int(back.argmax()) + 1)}: the clock goes back; add the date")
+    zoned = texts.str.count(_ZONE).to_numpy(bool)
+    if not zoned.any() or (form and "%z" not in form.lower()):
+        return Times(values)
+    refuse(zoned != zoned[0], "some times have a time zone and some have none")
+    kinds, offsets = pd.factorize(texts.str.extract(_ZONE)[0])
+    with refusing(f"{at(0)}: this column's time zones cannot be read"):
+        zones = np.array([pd.Timestamp(f"2000-01-01 00:00 {x}").tzinfo for x in offsets])
+    return Times(values, zones[kinds[codes]])
+
+
+def _dates(texts: Any, form: str) -> Any:
+    """In UTC, with NaT where the format does not fit."""
+    with refusing(f"the time format {form!r} cannot be used"):
+        dates = pd.to_datetime(texts, format=form, utc=True, errors="coerce").dt.tz_localize(None)
+    years = np.unique(dates.dt.year.dropna())
+    if "%y" in form and len(years) > 1 and np.diff(years).max() > 100 - np.ptp(years):
+        # Two-digit years wrap after 68, and the century begins in their widest gap instead.
+        wrapped = dates.dt.year > years[np.diff(years).argmax()]
+        dates = dates.mask(wrapped, dates - pd.DateOffset(years=100))
+    return dates.dt.as_unit("us")
+
+
+def _days_and_clocks(texts: Any, refuse: Callable[..., None]) -> Any:
+    """Each distinct day and each distinct clock is read once."""
+    parts = [_CLOCK.split(text, maxsplit=1) for text in texts]  # before, the clock, and after
+    which_day, days = pd.factorize(pd.Series([" ".join(part[::2]) for part in parts]))
+    which_clock, clocks = pd.factorize(pd.Series(["".join(part[1:2]) for part in parts]))
+    since_midnight = _dates("2000-01-01 " + pd.Series(clocks), "mixed") - pd.Timestamp(2000, 1, 1)
+    return pd.Series(_days(days, refuse)[which_day] + since_midnight.to_numpy()[which_clock])
+
+
+def _days(written: Any, refuse: Callable[..., None]) -> Any:
+    """In the one order of day, month and year that fits every date."""
+    if list(written) == [" "]:  # there are only clocks
+        return np.array(["2000-01-01"], "M8[us]")
+    words = pd.Series([_words(date) for date in written])
+    first = words[0].split()
+    orders = {1: ["b"], 2: ["ym", "my", "md", "dm"]}.get(len(first), ["dmy"])
+    if len(first) == 3 and not re.search(r"\d\.\d+\.\d", written[0]):
+        orders.append("mdy")  # which is never written with points
+    if len(first) == 3 and (len(first[0]) == 4 or re.search(r"\d-\d+-\d", written[0])):
+        orders.append("ymd")  # a short year comes first only with dashes
+    readings = [_in_order(words, order) for order in orders]
+    fitting = [dates for dates in readings if dates.notna().all()]
+    if len(first) == 2:  # Jan-21 is a month if that spaces the rows evenly, or else a day
+        fitting = list(filter(_is_even, fitting)) or fitting
+    if not all(dates.equals(fitting[0]) for dates in fitting):
+        refuse([True], f"the order of day, month and year in {{}} is not clear; {_ADVICE}")
+    return max(fitting or readings, key=pd.Series.count).to_numpy()
+
+
+def _in_order(words: Any, order: str) -> Any:
+    form = ""
+    for part, word in zip(order, words[0].split(), strict=False):
+        long_year, named_month = part == "y" and len(word) == 4, part == "m" and word.isalpha()
+        form += " %" + ("Y" if long_year else "b" if named_month else part)
+    # Dates that name no year get a leap year.
+    return _dates(words, form.strip()) if "y" in order else _dates("2000 " + words, "%Y" + form)
+
+
+def _is_even(dates: Any) -> bool:
+    gaps = np.diff(np.sort(dates))
+    return bool((gaps <= 1.2 * gaps[:1]).all())
+
+
+def _words(date: str) -> str:
+    """A date's numbers and month. A quarter is its first month, and a week its Monday."""
+    with suppress(ValueError):
+        date = str(datetime.date.fromisoformat(date.strip().replace(" W", "-W")))
+    date = re.sub(r"Q ?([1-4])\b", lambda quarter: f" {3 * int(quarter[1]) - 2}", date)
+    words = re.findall(r"\d+|[^\W\d_]+", re.sub(_FILLER, " ", date))
+    return " ".join(x.zfill(2) if x.isdigit() else x[:3] for x in words)

@@ -1,0 +1,140 @@
+"""A forecast's dates: those that the data's own pattern gives, or else numbered steps."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_array_equal
+
+from arrayattn.training import InputError, load
+from tests.training.samples import table, train, waves, without_plots
+
+
+def every(frequency, periods=60, start="2023-01-02", **more):
+    return pd.date_range(start, periods=periods, freq=frequency, **more)
+
+
+def series(dates):
+    return pd.Series(np.arange(len(dates)) % 5, dates, name="y")
+
+
+def where(dates, condition):
+    return dates[condition(dates)]
+
+
+HOURS = every("h", 24 * 30)
+IRREGULAR = pd.Timestamp("2023-01-01") + pd.to_timedelta(
+    (np.arange(40) ** 2 % 11 + 1).cumsum(), "D"
+)
+CALENDARS = {
+    **{x: every(x) for x in ["5h", "2D", "B", "W", "2W", "MS", "QE", "YS", "BME", "BQS"]},
+    **{x: every(x) for x in ["SMS", "SME", "WOM-3FRI", "LWOM-THU"]},
+    "a few working days": every("B", 17),
+    "Monday to Saturday": where(every("D"), lambda x: x.day_of_week < 6),
+    "Sunday to Thursday": where(every("D"), lambda x: ~x.day_of_week.isin([4, 5])),
+    "office hours": every("bh", 125, "2023-01-02 09:00"),
+    "four days of office hours": every("bh", 40, "2023-01-02 09:00"),
+    "a lunch break and a short Saturday": where(
+        HOURS[: 24 * 29 + 11],
+        lambda x: (
+            x.hour.isin([9, 10, 14])
+            & ((x.day_of_week < 5) | ((x.day_of_week == 5) & (x.hour < 12)))
+        ),
+    ),
+    "a market's minutes": where(every("5min", 4800), lambda x: (x.hour > 8) & (x.hour < 16))[:-3],
+    "the 30th": pd.DatetimeIndex([x.replace(day=min(30, x.day)) for x in every("ME", 43)]),
+    "holidays": every("B").delete([5, 30, 40]),
+    "one stray Sunday": every("B").union([pd.Timestamp("2023-02-19")]),
+    "lost hours": HOURS.delete([*range(0, 700, 37), *range(300, 400)]),
+    "a lost month": every("MS").delete(45),
+    "days into summer time": every("D", 88, tz="Europe/Berlin"),
+    "hours into winter time": every("h", 32, "2023-10-28", tz="Europe/Berlin"),
+}
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dated")
+    with without_plots():
+        train("forecast", series(every("D")), out=folder, steps=1, horizon=8, layers=1)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def model(run):
+    return load(run)
+
+
+@pytest.mark.parametrize("dates", CALENDARS.values(), ids=CALENDARS)
+def test_the_pattern_goes_on(model, dates):
+    found = model.predict(series(dates[:-8])).times
+    assert list(map(str, map(pd.Timestamp, found))) == list(map(str, dates[-8:]))
+
+
+@pytest.mark.parametrize(
+    "dates",
+    [
+        IRREGULAR,
+        IRREGULAR.tz_localize("Asia/Tokyo"),
+        every("D", 1),
+        where(every("MS"), lambda x: (x.month > 3) & (x.month < 11)),
+        where(every("D", 200), lambda x: x.day.isin([1, 11, 21])),
+    ],
+    ids=["irregular", "zoned", "one row", "only summers", "thirds of months"],
+)
+def test_no_pattern_gives_no_dates(model, dates):
+    with pytest.warns(UserWarning, match="steps are numbered; give --frequency"):
+        found = model.predict(series(dates), horizon=3)
+    assert pd.isna(found.times).all()
+    assert found.steps.tolist() == [1, 2, 3]
+    assert np.isfinite(found.values).all()
+
+
+def test_a_short_series_keeps_to_the_calendar_of_the_longest(model):
+    dates = {"long": every("B", 40), "short": every("B", 5), "sundays": every("W", 3)}
+    frame = pd.concat({k: series(x) for k, x in dates.items()}, names=["unique_id", "ds"])
+    found = model.predict(frame, horizon=1).times
+    assert_array_equal(found, np.array(["2023-02-27", "2023-01-09", "2023-01-29"], "M8[D]"))
+
+
+def test_a_file_keeps_its_offsets_across_a_clock_change(command, run):
+    dates = every("B", 69, tz="Europe/Paris")
+    series(dates[:-4]).to_csv("a.csv", index_label="date")
+    ahead = table(command(f"predict {run} a.csv --horizon 4"))
+    assert [row["time"] for row in ahead] == [x.isoformat() for x in dates[-4:]]
+    series(dates).astype(float).mask(dates > dates[-3]).to_csv("b.csv", index_label="date")
+    every_row = table(command(f"predict {run} b.csv"))
+    assert [row["time"] for row in every_row] == [x.isoformat() for x in dates[1:]]
+
+
+@pytest.mark.filterwarnings("ignore:.*no pattern")
+def test_steps_are_numbered_until_a_frequency_or_later_rows_date_them(command, run):
+    def predicted(options=""):
+        rows = table(command(f"predict {run} a.csv --horizon 2 {options}"))
+        return [{name: cell for name, cell in row.items() if name != "y"} for row in rows]
+
+    text = "date,y\n2023-01-01,1\n2023-01-04,2\n2023-01-05,3\n2023-01-13,4\n"
+    Path("a.csv").write_text(text)
+    assert predicted("--frequency B") == [{"time": "2023-01-16"}, {"time": "2023-01-17"}]
+    assert predicted() == [{"step": "1"}, {"step": "2"}]
+    Path("a.csv").write_text(f"{text}2023-02-01\n")
+    assert predicted() == [{"step": "1", "time": "2023-02-01"}, {"step": "2", "time": ""}]
+    Path("a.csv").write_text(f"{text}2023-02-01\n2023-02-03,\n")
+    assert predicted() == [{"time": "2023-02-01"}, {"time": "2023-02-03"}]
+
+
+@pytest.mark.parametrize(
+    ("frequency", "message"),
+    [("often", "one of pandas' frequencies"), ("-1D", "forwards"), ("9999YS", "be continued")],
+)
+def test_a_bad_frequency(model, frequency, message):
+    with pytest.raises(InputError, match=message):
+        model.predict(series(IRREGULAR), frequency=frequency)
+
+
+def test_a_frequency_needs_a_forecast_with_dates(command, finished):
+    with pytest.raises(InputError, match="has numbers for times"):
+        finished("forecast")[1].predict(waves(), frequency="D")
+    line = f"predict {finished('series')[0]} a.ts --frequency D"
+    assert "frequency is for forecasts" in command(line, status=1)
