@@ -7,7 +7,7 @@ import numpy as np
 
 from arrayattn._calls.data import check_kind
 from arrayattn._calls.options import count, flag, is_number, number
-from arrayattn._engines.arrays import at_least, softplus, working_dtype
+from arrayattn._engines.arrays import at_least, softplus, widen, working_dtype
 from arrayattn._routing.dispatch import NUMPY, backend_of
 from arrayattn_backends.problems import Array
 
@@ -121,6 +121,16 @@ def constrain_dynamics(raw: Dynamics) -> Dynamics:
     `omega` stays as it is, `gamma2` is 0.01 + softplus(raw), and the others are softplus(raw).
     """
     return _map_positive("raw", raw, lambda xp, x, floor, _: floor + softplus(xp, x))
+
+
+def constrain_heads(xp: Any, omega: Array, mu: Array, *others: Array) -> Dynamics:
+    """`constrain_dynamics` in half the operations, for a layer, whose fields are all (H,).
+
+    μ stays out of the stack, where it would get a gradient though it is seldom learned.
+    """
+    sigma2, eta2, gamma2, nu, tau = xp.unstack(softplus(xp, widen(xp, xp.stack(others))))
+    omega, mu = widen(xp, omega), softplus(xp, widen(xp, mu))
+    return Dynamics(omega, mu, sigma2, eta2, gamma2 + LEAST_QUERY_NOISE, nu, tau)
 
 
 def constrain_dynamics_backward(raw: Dynamics, cotangent: Dynamics) -> Dynamics:

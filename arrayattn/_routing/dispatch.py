@@ -29,9 +29,9 @@ _LIBRARIES = {
 
 def _adapter(name: str) -> Backend:
     if name == "torch":  # a statement, because torch.compile cannot follow importlib
-        from arrayattn_backends.torch import BACKEND
+        import arrayattn_backends.torch as torch_adapter
 
-        return BACKEND
+        return torch_adapter.BACKEND
     adapter: Backend = import_module(f"arrayattn_backends.{name}").BACKEND
     return adapter
 

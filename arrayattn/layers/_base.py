@@ -187,14 +187,12 @@ class Layer:
         return backend.xp.zeros(out.shape[:1], dtype=out.dtype, device=backend.device(out))
 
     def _split(self, flat: Array, width: int | None = None) -> Array:
-        xp, width = backend_of(flat=flat).xp, width or self.head_width
-        split = (*flat.shape[:2], flat.shape[2] // width, width)
-        return xp.permute_dims(xp.reshape(flat, split), (0, 2, 1, 3))
+        (batch, length, features), width = flat.shape, width or self.head_width
+        return flat.reshape(batch, length, features // width, width).swapaxes(1, 2)
 
     def _join(self, mixed: Array) -> Array:
-        xp = backend_of(mixed=mixed).xp
-        joined = (mixed.shape[0], mixed.shape[2], mixed.shape[1] * mixed.shape[3])
-        return xp.reshape(xp.permute_dims(mixed, (0, 2, 1, 3)), joined)
+        batch, heads, length, width = mixed.shape
+        return mixed.swapaxes(1, 2).reshape(batch, length, heads * width)
 
     def bind_heads(
         self,

@@ -1,14 +1,11 @@
 """RFA as a layer, with the paper's starting values, for any framework."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, ClassVar, Unpack
 
 from arrayattn._calls.options import TINY, choice, flag, number
-from arrayattn._engines.arrays import widen
 from arrayattn._mechanisms.dynamics import (
     Dynamics,
-    constrain_dynamics,
+    constrain_heads,
     rfa_dynamics,
     unconstrain_dynamics,
 )
@@ -27,6 +24,7 @@ from arrayattn.layers._inputs import Inputs
 from arrayattn_backends.problems import Array
 
 _DAMPING = 0.05
+_RAW_SCALARS = [f"raw_{name}" for name in Dynamics._fields[1:]]
 
 
 class RFA(Layer):
@@ -41,7 +39,6 @@ class RFA(Layer):
     _call_options = call_options(rfa_attention)
     takes_times = knows_positions = reads_positions = True
     _coupled: ClassVar[bool] = False
-    _held: Dynamics | None = None
 
     @shows_shared
     def __init__(
@@ -88,26 +85,16 @@ class RFA(Layer):
 
     def dynamics(self) -> Dynamics:
         """The current dynamics, per unit of `time_scale`."""
-        raw = [self._omega(), *(getattr(self, f"raw_{name}") for name in Dynamics._fields[1:])]
-        xp = backend_of(omega=raw[0]).xp
-        return constrain_dynamics(Dynamics(*[widen(xp, field) for field in raw]))
+        omega, scalars = self._omega(), [getattr(self, name) for name in _RAW_SCALARS]
+        return constrain_heads(backend_of(omega=omega).xp, omega, *scalars)
 
     def dynamics_parameters(self) -> list[Array]:
         """The learned noise and decay parameters, which the paper gives their own optimiser."""
         names = Dynamics._fields[1 if self.learn_mu else 2 :]
         return [getattr(self, f"raw_{name}") for name in names]
 
-    @contextmanager
-    def _dynamics_held(self) -> Iterator[None]:
-        """For decoding while the weights stand still: finding them is an eighth of a step."""
-        self._held = self.dynamics()
-        try:
-            yield
-        finally:
-            self._held = None
-
     def _call(self, q: Array, k: Array, v: Array, inputs: Inputs) -> BoundCall:
-        dynamics, unit = self._held or self.dynamics(), self.time_scale
+        dynamics, unit = self.dynamics(), self.time_scale
         if inputs.times is not None and unit != 1:
             # Slowing the rates equals dividing the times, and leaves large times exact.
             omega, mu, sigma2, *rest = dynamics

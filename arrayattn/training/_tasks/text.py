@@ -1,7 +1,6 @@
 """Language modelling, scored at and beyond the training length."""
 
 import math
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
@@ -13,7 +12,6 @@ from torch.nn.functional import cross_entropy
 
 import arrayattn as aa
 from arrayattn.layers._choices import Layers
-from arrayattn.layers._filters import RFA
 from arrayattn.layers.torch import LAYERS
 from arrayattn.training._data import MAX_LENGTH, Array, Corpus, is_path, listing, spread
 from arrayattn.training._data.embedded import python_reference
@@ -118,10 +116,7 @@ class TextModel(Model[TextSettings, TextPreparation, Corpus]):
         new = self._prompt(prompt)
         self.network.check_length(new.shape[1] + sampling.count - 1)
         tokens: list[int] = []
-        with self._inference(), ExitStack() as held:
-            for layer in self.network.attentions:
-                if isinstance(layer, RFA):
-                    held.enter_context(layer._dynamics_held())
+        with self._inference():
             for _ in range(sampling.count):
                 features, _ = self.network.features(Inputs(new), states)
                 tokens.append(_draw(self.network.head(features[0, -1]).cpu(), sampling, generator))
