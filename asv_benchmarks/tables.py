@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from asv_benchmarks.benchmarks import (
     batches,
     fused_models,
+    layer_decoding,
     on_jax,
     on_mlx,
     peers,
@@ -249,6 +250,14 @@ TABLES = {
         ["Mechanism"],
         1,
     ),
+    "layer-token": Table(
+        "One token through a layer of 8 heads of 64, on one thread, against its projections around "
+        f"SDPA, target ≤ {layer_decoding.LayerToken.limit} for sc-rfa after 4,096",
+        layer_decoding.LayerToken,
+        ratio_cell,
+        ["Attention", "Key heads"],
+        2,
+    ),
     "rope": Table(
         f"`rope` at {surroundings.Rope.shape} against multiplying by 1, "
         f"target ≤ {surroundings.Rope.limit}",
@@ -336,6 +345,13 @@ TABLES = {
         fused_models.FusedMemory,
         peak_memory_cell,
         ["Family"],
+        1,
+    ),
+    "steps": Table(
+        "A training step of the default text model, against one with softmax",
+        training.AgainstSoftmax,
+        ratio_cell,
+        ["Attention"],
         1,
     ),
     "training": Table(

@@ -1,6 +1,7 @@
 """A layer from a state rule, for any framework."""
 
 import inspect
+from itertools import accumulate
 from typing import Any, ClassVar, Unpack
 
 import numpy as np
@@ -25,11 +26,21 @@ def is_state_rule(rule: Any) -> bool:
 
 
 def silu(xp: Any, z: Array) -> Array:
-    return z * sigmoid(xp, z)
+    return xp.nn.functional.silu(z) if hasattr(xp, "nn") else z * sigmoid(xp, z)
 
 
 def unit_rms(xp: Any, x: Array, axis: int | tuple[int, ...]) -> Array:
-    return x / xp.sqrt(xp.mean(x * x, axis=axis, keepdims=True) + _NORM_EPSILON)
+    # A quotient's backward, or that of x * x, takes twice the passes over memory.
+    return x * xp.rsqrt(xp.mean(xp.square(x), axis=axis, keepdims=True) + _NORM_EPSILON)
+
+
+def _unit_length(xp: Any, x: Array) -> Array:
+    return x * xp.rsqrt(xp.sum(xp.square(x), axis=-1, keepdims=True) + _UNIT_EPSILON)
+
+
+def _in_parts(xp: Any, x: Array, sizes: list[int]) -> list[Array]:
+    """Along the last axis. The gradient of a slice for each would be a copy of the whole."""
+    return list(xp.split(x, sizes if hasattr(xp, "nn") else [*accumulate(sizes)][:-1], -1))
 
 
 class State(Declared):
@@ -159,10 +170,7 @@ class State(Declared):
         if self.convolution:
             q, k, v = self._convolved((q, k, v), inputs)
         if self.qk_norm:
-            q, k = widen(xp, q), widen(xp, k)
-            q, k = (
-                x / xp.sqrt(xp.sum(x * x, axis=-1, keepdims=True) + _UNIT_EPSILON) for x in (q, k)
-            )
+            q, k = (_unit_length(xp, widen(xp, x)) for x in (q, k))
         projected = {
             name: self._per_token(name, inputs.x)
             if isinstance(source, PerToken)
@@ -184,11 +192,9 @@ class State(Declared):
         xp = backend_of(tokens=tokens).xp
         out = convolve(earlier, tokens, self.convolution_weight, inputs.key_mask, inputs.segments)
         out = silu(xp, out + self.convolution_bias if self._has_convolution_bias else out)
-        parts, start = [], 0
-        for number, width in map(self._heads_of, "qkv"):
-            parts.append(self._split(out[..., start : start + number * width], width))
-            start += number * width
-        return parts
+        shapes = [self._heads_of(letter) for letter in "qkv"]
+        parts = _in_parts(xp, out, [number * width for number, width in shapes])
+        return [self._split(x, width) for x, (_, width) in zip(parts, shapes, strict=True)]
 
     def _channels(self, heads: Heads, past: int | DecodeState) -> tuple[Array, Array]:
         """What the convolution remembers, and q, k and v side by side."""
