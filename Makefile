@@ -8,8 +8,12 @@ ASV_CONFIG := --config asv_benchmarks/asv.conf.json
 # our kernels off torch's threads, which slows short calls, so only the quick run forks.
 LAUNCH = spawn
 QUICK_LAUNCH := $(if $(or $(shell command -v nvidia-smi),$(filter Darwin,$(shell uname))),spawn,forkserver)
-ASV_RUN = $(BIN)/asv machine $(ASV_CONFIG) --yes >/dev/null && \
-	$(BIN)/asv run $(ASV_CONFIG) --python=same --launch-method $(LAUNCH) --show-stderr
+# A name to store the results under, in place of the host's.
+MACHINE :=
+AS_MACHINE = $(if $(MACHINE),--machine="$$MACHINE")
+ASV_MACHINE = $(BIN)/asv machine $(ASV_CONFIG) --yes >/dev/null
+ASV_RUN = $(ASV_MACHINE) && $(if $(MACHINE),$(ASV_MACHINE) $(AS_MACHINE) &&) \
+	$(BIN)/asv run $(ASV_CONFIG) $(AS_MACHINE) --python=same --launch-method $(LAUNCH) --show-stderr
 ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 BUILD_INPUTS := pyproject.toml setup.py .ci/constraints.txt \
 	$(wildcard backends/arrayattn_backends/cpu/src/* backends/arrayattn_backends/cpu/src/generated/*)
