@@ -32,6 +32,7 @@ from arrayattn_backends.protocols import (
     PairwiseKernel,
     RecurrentKernel,
 )
+from arrayattn_backends.spoiled import with_spoiled_counted
 
 Results = Sequence[Array]
 
@@ -119,6 +120,8 @@ class Call(NamedTuple):
         return Segments(*(backend.from_numpy(x, labels) for x in segments_of(NUMPY, host)))
 
     def pairwise(self, problem: Pairwise) -> Attended:
+        if not (problem.formula.tame or self.blank):
+            problem = with_spoiled_counted(self.backend, problem)
         return self.kernel(problem).pairwise_forward(problem)
 
     def pairwise_backward(
@@ -126,6 +129,8 @@ class Call(NamedTuple):
     ) -> Gradients:
         if self.blank:
             return {}
+        if not problem.formula.tame:
+            problem = with_spoiled_counted(self.backend, problem)
         wanted = cotangents.wanted
         kernel: PairwiseBackward = choose(self.backend, self.impl, problem, wanted, self.traced)[0]
         # Only the code that found the statistics gets the same bits for a logit again.

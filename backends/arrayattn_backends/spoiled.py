@@ -10,6 +10,7 @@ import math
 from typing import Any
 
 from arrayattn_backends.formulas.graph import Formula
+from arrayattn_backends.formulas.hiding import counting_spoiled
 from arrayattn_backends.problems import Array, Pairwise
 from arrayattn_backends.protocols import Backend
 from arrayattn_backends.tiles import counted, tokens_from
@@ -69,6 +70,17 @@ def with_clear_keys(xp: Any, problem: Pairwise) -> tuple[Pairwise, Array]:
     if problem.key_mask is not None:
         spoiled = spoiled & problem.key_mask[:, None, :]
     return problem._replace(k=k, v=v), spoiled
+
+
+def with_spoiled_counted(backend: Backend, problem: Pairwise) -> Pairwise:
+    """The problem, with a rule that its own test on a spoiled query or key cannot mislead."""
+    formula = counting_spoiled(problem.formula)
+    if formula is None or known_finite(backend, problem.q, problem.k):
+        return problem
+    xp = backend.xp
+    of_q, of_k = (~xp.all(xp.isfinite(x), axis=3) for x in problem[:2])
+    flags = of_q, _by_query_head(xp, of_k, problem.q.shape[1])
+    return problem._replace(formula=formula, operands=(*problem.operands, *flags))
 
 
 def _by_query_head(xp: Any, x: Array, heads: int) -> Array:

@@ -15,6 +15,37 @@ def test_outputs_and_gradients(backend, name):
     CASES[name].check(backend)
 
 
+@aa.score_rule(softmax=False)
+def rectified(xp, pair):
+    return xp.maximum(pair.score, 0) * (abs(pair.lag) <= 3)
+
+
+@aa.score_rule()
+def positive_scores_only(xp, pair):
+    return xp.where((pair.score > 0) & (abs(pair.lag) <= 3), pair.score, -xp.inf)
+
+
+@pytest.mark.parametrize("rule", [rectified, positive_scores_only])
+def test_a_rule_cannot_hide_a_key_by_its_spoiled_score(backend, rule):
+    library = backend.library
+    q, k, v, cotangent = np.random.default_rng(0).normal(size=(4, 1, 2, 40, 4))
+    k, v, dirty = k[:, :1], v[:, :1], k[:, :1].copy()
+    dirty[..., 20, 0] = np.nan
+    sees = abs(np.arange(40) - 20) <= 3
+    cotangent[:, :, sees] = 0
+
+    def run(k):
+        arrays = (library.array(x, "float32") for x in (q, k, v))
+        out, pullback = aa.vjp(rule, *arrays, impl=backend.impl)
+        return [library.numpy(x) for x in (out, *pullback(library.array(cotangent, "float32")))]
+
+    (expected, *d_expected), (out, *found) = run(k), run(dirty)
+    assert np.isnan(out[:, :, sees]).all()
+    assert_close(out[:, :, ~sees], expected[:, :, ~sees], 1e-5)
+    for name, x, y in zip("qkv", found, d_expected, strict=True):
+        assert_close(x, y, 1e-5, name=name)
+
+
 @pytest.mark.parametrize("count", [1, 2, 6])
 @pytest.mark.parametrize("name", ["k", "v"])
 def test_decoding(backend, name, count):
