@@ -7,12 +7,8 @@ import numpy as np
 from arrayattn_backends.problems import Array, Attended, Cotangents, Gradients
 from arrayattn_backends.skipping.boxes import Boxes
 from arrayattn_backends.skipping.live import Grid, LiveTiles
-from arrayattn_backends.skipping.relevance import (
-    Relevance,
-    may_choose_nothing,
-    not_hidden,
-    varies_by_place,
-)
+from arrayattn_backends.skipping.proof import may_choose_nothing, varies_by_place
+from arrayattn_backends.skipping.relevance import Relevance, not_hidden
 from arrayattn_backends.spoiled import is_at_hand
 from arrayattn_backends.tiles import Tiling
 

@@ -137,10 +137,7 @@ def test_skipping_goes_with_every_option(seed, impl, monkeypatch):
     )
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_a_random_rule_under_a_fade(seed):
-    inner = random_call(seed, batch=1, keys=260)
-
+def under_a_fade(inner):
     def formula(xp, pair, f0, **operands):
         found = inner.formula(xp, pair, f0=f0, **operands)
         first, *rest = found if isinstance(found, tuple) else (found,)
@@ -151,7 +148,12 @@ def test_a_random_rule_under_a_fade(seed):
     names = ", ".join(inner.kinds)
     keywords = ", ".join(f"{x}={x}" for x in inner.kinds)
     spelled = eval(f"lambda xp, pair, {names}: f(xp, pair, {keywords})", {"f": formula})
-    RuleCall(spelled, inner.kinds, inner.arguments, inner.softmax).check(backend_of("fused"))
+    return RuleCall(spelled, inner.kinds, inner.arguments, inner.softmax)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_random_rule_under_a_fade(seed):
+    under_a_fade(random_call(seed, batch=1, keys=260)).check(backend_of("fused"))
 
 
 @pytest.mark.parametrize(
@@ -242,6 +244,15 @@ def test_nan_reaches_what_it_would_without_skipping(name, spoiled, impl, monkeyp
         or not np.isfinite(expected["out"][0, [0, 1], [10, 440]]).all(1).any()
     )
     assert_same(found, expected)
+
+
+@pytest.mark.parametrize("impl", IMPLS)
+def test_a_key_that_turns_by_no_time_spoils_far_rows(impl):
+    times = np.where(np.arange(N) == 3, np.nan, np.arange(N))[None]
+    rule = aa.score_rule(lambda xp, pair: pair.score - abs(pair.query_index - pair.key_index))
+    with np.errstate(invalid="ignore"):
+        out = rule(*data().values(), omega=np.ones(WIDTH // 2), times=times, impl=impl)
+    assert np.isnan(out).all()
 
 
 @pytest.mark.parametrize("impl", IMPLS)

@@ -11,7 +11,8 @@ from arrayattn_backends.cpu.program import MOST_OPERANDS, program
 from arrayattn_backends.problems import Attended, Cotangents, Gradients, Pairwise
 from arrayattn_backends.skipping.boxes import Boxes
 from arrayattn_backends.skipping.live import LiveTiles
-from arrayattn_backends.skipping.relevance import Relevance, may_choose_nothing, varies_by_place
+from arrayattn_backends.skipping.proof import may_choose_nothing, varies_by_place
+from arrayattn_backends.skipping.relevance import Relevance
 
 _MOST_KEYS = 2**31 - 1  # a key's number has to fit in a 32-bit lane
 _FEW_KEYS = 48  # one tile, which neither a far field nor bfloat16 products would shorten

@@ -304,11 +304,10 @@ _NUMPY: dict[str, Callable[..., Any]] = {"nonnegative": lambda x: np.maximum(x, 
 
 
 @functools.lru_cache(maxsize=512)
-def _steps(results: tuple[Bound, ...]) -> list[tuple[Node, Any, list[Node]]]:
+def _steps(outputs: tuple[Node, ...]) -> list[tuple[Node, Any, list[Node]]]:
     """Each node, with its function and the nodes that nothing later needs."""
-    kept = {x for bound in results for x in bound}
-    nodes = in_order(x for bound in results for x in bound)
-    last = {x: node for node in nodes for x in node.args if x not in kept}
+    nodes = in_order(outputs)
+    last = {x: node for node in nodes for x in node.args if x not in outputs}
     return [
         (
             node,
@@ -319,28 +318,36 @@ def _steps(results: tuple[Bound, ...]) -> list[tuple[Node, Any, list[Node]]]:
     ]
 
 
+def computed(outputs: tuple[Node, ...], given: Mapping[Node, Any], dtype: Any) -> list[Any]:
+    """Graphs of floats and conditions, by NumPy. What is `given` broadcasts together.
+
+    The `ends_of` a leaf come from its (least, greatest), and may be infinite. Without those, the
+    leaf may be anything, NaN included.
+    """
+    values: dict[Node, Any] = {}
+    with np.errstate(all="ignore"):
+        for node, function, spent in _steps(outputs):
+            if function:
+                values[node] = function(*[values[x] for x in node.args])
+                for x in spent:
+                    del values[x]
+                continue
+            if node.op in ("low", "high"):
+                unknown = (False, True) if node.type == "bool" else (math.nan, math.nan)
+                value = given.get(node.value, unknown)[node.op == "high"]
+            else:
+                value = node.value if node.op == "constant" else given[node]
+            values[node] = np.asarray(value, bool if node.type == "bool" else dtype)
+    return [values[x] for x in outputs]
+
+
 def intervals(
     outputs: Sequence[Node],
     given: Mapping[Node, tuple[Any, Any]],
     dtype: Any = np.float64,
     wide_ints: bool = True,
 ) -> list[Interval[Any]]:
-    """`bounded`, computed by NumPy from the leaves' (least, greatest), which broadcast together.
-
-    An end may be infinite. A leaf that is not given may be anything, NaN included.
-    """
+    """`bounded`, and `computed` from the leaves' (least, greatest)."""
     results = bounded(tuple(outputs), np.dtype(dtype), wide_ints)
-    values: dict[Node, Any] = {}
-    with np.errstate(all="ignore"):
-        for node, function, spent in _steps(results):
-            if function:
-                values[node] = function(*[values[x] for x in node.args])
-                for x in spent:
-                    del values[x]
-                continue
-            value = node.value
-            if node.op != "constant":
-                unknown = (False, True) if node.type == "bool" else (math.nan, math.nan)
-                value = given.get(value, unknown)[node.op == "high"]
-            values[node] = np.asarray(value, bool if node.type == "bool" else dtype)
-    return [Interval(*(values[x] for x in bound)) for bound in results]
+    found = computed(tuple(x for bound in results for x in bound), given, dtype)
+    return [Interval(*found[i : i + 3]) for i in range(0, len(found), 3)]
