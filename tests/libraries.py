@@ -22,12 +22,18 @@ def _has_apple_gpu():
 HAS_APPLE_GPU = _has_apple_gpu()
 
 
+def _fits_a_gpu(call):
+    widest = 128 if call.mechanism in ("agf", "linear") else 256
+    return all(call.args[name].shape[-1] <= widest for name in call.data_names)
+
+
 def metal_fuses(call, dtype):
     is_whole = call.mechanism in ("agf", "linear") and not (
         call.options.get("causal") or "segments" in call.options
     )
-    narrow = all(call.args[name].shape[-1] <= 128 for name in call.data_names)
-    return call.mechanism in MECHANISMS and narrow and not is_whole and dtype != "float64"
+    return (
+        call.mechanism in MECHANISMS and _fits_a_gpu(call) and not is_whole and dtype != "float64"
+    )
 
 
 class Library:
@@ -150,8 +156,7 @@ class CuPy(Library):
             return False
 
     def fuses(self, call, dtype):
-        narrow = all(call.args[name].shape[-1] <= 128 for name in call.data_names)
-        return narrow and dtype != "float64"
+        return _fits_a_gpu(call) and dtype != "float64"
 
     def array(self, x, dtype=None):
         return self.xp.asarray(np.array(x, dtype))

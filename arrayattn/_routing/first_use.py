@@ -19,6 +19,7 @@ from arrayattn._routing.dispatch import NUMPY
 from arrayattn._routing.samples import Problem, Sample, samples
 from arrayattn_backends.problems import Array, Factorised, Pairwise
 from arrayattn_backends.protocols import Backend, Kernel
+from arrayattn_backends.skipping.device import search_for
 
 Wanted = frozenset[str] | None  # the gradients of a pairwise backward, or None for the forward
 
@@ -55,7 +56,8 @@ def distrust(
     if wanted is not None and (reason := distrust(kernel, backend, problem, None)):
         return reason
     variant = kernel.variant(problem)
-    key = kernel, backend, variant, wanted
+    search = search_for(problem) if isinstance(problem, Pairwise) else None
+    key = kernel, backend, variant, wanted, search
     with _lock:
         if key not in _failures:
             found = failure(kernel, backend, problem, wanted)

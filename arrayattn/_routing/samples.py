@@ -4,11 +4,12 @@ They follow the given problem's form, and read none of its values.
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from arrayattn._engines.arrays import working_dtype
+from arrayattn._routing.far_keys import far_keys
 from arrayattn._rules.differences import is_count
 from arrayattn_backends.problems import (
     Array,
@@ -20,6 +21,7 @@ from arrayattn_backends.problems import (
     Segments,
 )
 from arrayattn_backends.protocols import Backend
+from arrayattn_backends.skipping.device import fewest_keys, search_for
 
 Problem = Pairwise | Factorised
 Place = Callable[[Array, Any], Array]  # from NumPy to an array of that dtype; None keeps its own
@@ -27,6 +29,7 @@ Place = Callable[[Array, Any], Array]  # from NumPy to an array of that dtype; N
 HEADS = 2
 _LENGTH = 150
 _LONG = 300  # kernels split a head of this length between blocks
+_LISTED = 70  # queries, enough for a list of live tiles
 _DOCUMENTS = (1, 40, 3, 250, 6)
 _REACH = 20
 _WIDTHS = (32, 64, 128, 256)
@@ -95,6 +98,27 @@ def samples(
         variations = [busy, [{"queries": 2, "keys": _LONG, "left": None, "segments": False}]]
     for form in dict.fromkeys([first, *(changed(first, changes) for changes in variations)]):
         yield _sample(backend, model, form, _on_host), on_device(form)
+    if isinstance(model, Pairwise) and (search := search_for(model)):
+        keys = fewest_keys(search) + _LONG
+        form = first._replace(queries=_LISTED, keys=keys, left=None, key_mask=False, segments=False)
+        yield _with_far_keys(backend, _sample(backend, model, form, _on_host), on_device(form))
+
+
+def _with_far_keys(backend: Backend, on_host: Sample, on_device: Sample) -> tuple[Sample, Sample]:
+    key_mask, changed = far_keys(cast(Pairwise, on_host.problem))
+
+    def given(sample: Sample, place: Place) -> Sample:
+        problem = cast(Pairwise, sample.problem)
+        old = enumerate(problem.operands)
+        operands = tuple(place(changed[n], x.dtype) if n in changed else x for n, x in old)
+        problem = problem._replace(key_mask=place(key_mask, None), operands=operands)
+        return sample._replace(problem=problem)
+
+    like = on_device.problem.q
+    with backend.scope(like):
+        return given(on_host, _on_host), given(
+            on_device, lambda x, t: backend.from_numpy(x, like, t)
+        )
 
 
 def _on_host(x: Array, dtype: Any) -> Array:

@@ -1,4 +1,4 @@
-"""How many operations a call on the Metal kernels adds to MLX's graph, at any length."""
+"""How many operations a call on the Metal kernels adds to MLX's graph, at any great length."""
 
 import arrayattn as aa
 
@@ -32,7 +32,7 @@ def traced_call(case: str, passes: str, length: int) -> list[str]:
 
 
 class Operations:
-    params = (["softmax", "rfa", "agf", "linear", "agf, whole"], PASSES, [256, 65536])
+    params = (["softmax", "rfa", "agf", "linear", "agf, whole"], PASSES, [4096, 65536])
     param_names = ("case", "passes", "length")
     unit = "operations"
 

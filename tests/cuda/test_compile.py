@@ -7,16 +7,17 @@ import pytest
 from arrayattn._mechanisms.rfa import far_formula, rfa_formula
 from arrayattn._mechanisms.softmax import softmax_formula
 from arrayattn_backends.cuda import programs
-from arrayattn_backends.cuda.programs import DTYPES, WIDTHS, Variant
+from arrayattn_backends.cuda.programs import DTYPES, PAIRWISE_WIDTHS, WIDTHS, Variant
 from arrayattn_backends.cuda.rules import Rule
 from arrayattn_backends.problems import FarField
+from arrayattn_backends.skipping.device import Search
 from asv_benchmarks.benchmarks import _machine_code as machine_code
 from asv_benchmarks.benchmarks import instructions
 from tests.rules.random_rules import random_call
 
 pytest.importorskip("cuda.bindings.nvrtc", reason="needs the 'nvrtc' extra")
 
-A100_SHARED_BYTES, LEAST_SHARED_BYTES = 163 * 1024, 99 * 1024
+H100_SHARED_BYTES, A100_SHARED_BYTES, LEAST_SHARED_BYTES = 227 * 1024, 163 * 1024, 99 * 1024
 REPORT = re.compile(
     r"Function properties for (\w+)\s.*?(\d+) bytes stack frame, (\d+) bytes spill stores, "
     r"(\d+) bytes spill loads",
@@ -34,9 +35,16 @@ PLAIN = [
     Variant(x, d, w)
     for x in (*map(instructions.rule_of, instructions.RULES), None)
     for d in DTYPES
-    for w in WIDTHS
+    for w in (PAIRWISE_WIDTHS if x else WIDTHS)
+]
+ALIBI = Rule(softmax_formula(alibi=True), ("float32",), scaled=True)
+SEARCHES = [
+    Variant(ALIBI._replace(search=Search(fades=True)), "bfloat16", width).program("search", wanted)
+    for width in (64, 256)
+    for wanted in (None, frozenset(["q", "k", "v", "alibi"]))
 ]
 WITH_OPTIONS = [
+    *(Variant(ALIBI, "bfloat16", width) for width in (64, 256)),
     Variant(rfa(True, True, dropout=True), "float16", 64),
     Variant(rfa(False, True), "float32", 64),
     Variant(rfa(False, False, "pair"), "bfloat16", 64),
@@ -47,6 +55,7 @@ WITH_OPTIONS = [
     ),
 ]
 PROGRAMS = list(dict.fromkeys(p for variant in PLAIN + WITH_OPTIONS for p in variant.programs()))
+PROGRAMS += SEARCHES
 
 
 def spills(source, architecture):
@@ -60,17 +69,17 @@ def spills(source, architecture):
 
 def compilations():
     for program in PROGRAMS:
-        for architecture in ("sm_80", "sm_90") if program.width == 64 else ("sm_80",):
-            is_sampled = (program.dtype, architecture) == ("bfloat16", "sm_90")
+        for architecture in ("sm_80", "sm_90") if program.width != 128 else ("sm_80",):
+            is_sampled = (program.dtype, program.width, architecture) == ("bfloat16", 64, "sm_90")
             marks = [] if is_sampled else [pytest.mark.exhaustive]
             yield pytest.param(program, architecture, marks=marks)
 
 
 @pytest.mark.parametrize(("program", "architecture"), list(compilations()), ids=str)
-def test_it_compiles_and_width_64_spills_nothing(program, architecture):
+def test_it_compiles_and_widths_64_and_256_spill_nothing(program, architecture):
     found = spills(programs.source(program), architecture)
     assert found.keys() == programs.shared_bytes(program).keys()
-    if program.width == 64:
+    if program.width != 128:
         assert set(found.values()) == {(0, 0, 0)}, found
 
 
@@ -113,4 +122,6 @@ def test_every_source_file_is_in_a_program():
 def test_shared_memory_fits_an_a100_and_at_width_64_any_gpu():
     for variant in PLAIN + WITH_OPTIONS:
         limit = LEAST_SHARED_BYTES if variant.width == 64 else A100_SHARED_BYTES
+        if (variant.dtype, variant.width) == ("float32", 256):
+            limit = H100_SHARED_BYTES
         assert programs.most_shared_bytes(variant) <= limit, variant

@@ -34,7 +34,7 @@ def test_the_check_below_passes_with_no_fault_planted(gpu):
 @pytest.mark.parametrize(
     ("right", "wrong", "symptom"),
     [
-        ("__syncthreads();\n            if (n + 1 < end)", "if (n + 1 < end)", "out "),
+        ("__syncthreads();\n            if (STAGES > 1", "if (STAGES > 1", "out "),
         ("ptx::finish_copies();\n            __syncthreads();", "__syncthreads();", "out |flight"),
         ("source, row < length);", "source, true);", "illegal"),
     ],
@@ -48,6 +48,20 @@ def test_a_fault_in_the_source_is_caught(gpu, right, wrong, symptom):
     gpu.cupy.edit_source = plant
     with pytest.raises(AssertionError, match=symptom):
         check_forward_in_every_order(gpu)
+
+
+@pytest.mark.exhaustive
+def test_the_widest_rows_need_the_barrier_before_their_one_buffer(gpu):
+    def check():
+        for gpu.cupy.order in ORDERS:
+            gpu.numpy.check(call_in("float32", "softmax", heads=1, length=70, width=256), via=None)
+
+    check()
+    barrier = "__syncthreads();  // every warp has left the buffer"
+    gpu.cupy.edit_source = lambda source: source.replace(barrier, "")
+    gpu.kernels["numpy"].runtime._kernels.clear()
+    with pytest.raises(AssertionError, match="out "):
+        check()
 
 
 @pytest.mark.parametrize(

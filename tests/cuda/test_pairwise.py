@@ -23,6 +23,33 @@ def test_every_variant(cuda, mechanism, dtype, width):
     cuda.check(call_in(dtype, mechanism, heads=1, length=133, width=width, causal=True), dtype)
 
 
+@pytest.mark.parametrize(
+    ("mechanism", "dtype"),
+    [
+        pytest.param(
+            x, y, marks=[] if (x, y) == ("softmax", "bfloat16") else pytest.mark.exhaustive
+        )
+        for x in ("softmax", "rfa")
+        for y in DTYPES
+    ],
+)
+def test_the_widest_heads(cuda, mechanism, dtype):
+    cuda.check(call_in(dtype, mechanism, heads=1, length=70, width=256, causal=True), dtype)
+    sizes = {"heads": 2, "kv_heads": 1, "queries": 3, "length": 300, "width": 138}
+    cuda.check(call_in(dtype, mechanism, **sizes, key_mask=padding(1, 300)), dtype, via=None)
+
+
+@pytest.mark.exhaustive
+@both_paths
+def test_the_widest_heads_keep_nan_from_rows_that_cannot_see_it(cuda, dtype):
+    call = call_in(dtype, "softmax", heads=1, length=40, width=256, causal=True)
+    v = call.args["v"].copy()
+    v[0, 0, 20, 255] = np.nan
+    out = cuda.forward(call.but(v=v), dtype)
+    assert np.isnan(out[:, :, 20:]).all()
+    assert_close(out[:, :, :20], call.reference(False)["out"][:, :, :20], TOLERANCE[dtype])
+
+
 @both_rules
 @both_paths
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ long emulated_waits;  // calls of emulated_finish_copies, for tests that count w
 
 namespace {
 
-constexpr int MOST_THREADS = 1024, STACK_BYTES = 64 * 1024, MOST_COPIES = 64;
+constexpr int MOST_THREADS = 1024, STACK_BYTES = 64 * 1024, MOST_COPIES = 128;
 
 enum class State { at_meeting, at_barrier, finished };
 enum Order { ascending, descending, shuffled };

@@ -109,7 +109,7 @@ def test_the_report_checks_the_kernels_and_then_times_them(gpu, monkeypatch):
 
 @pytest.mark.parametrize(
     ("mechanism", "sizes", "reason"),
-    [("rfa", {"width": 130}, "widths up to 128"), ("agf", {}, "a few matrix products")],
+    [("rfa", {"width": 258}, "widths up to 256"), ("agf", {}, "a few matrix products")],
 )
 def test_refusals_say_why(gpu, mechanism, sizes, reason):
     function, args, options = AUTO.bind(random_call(mechanism, **sizes))

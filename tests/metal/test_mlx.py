@@ -94,6 +94,18 @@ def test_the_count_of_operations_does_not_grow_with_the_length(case, passes):
     assert ("CustomKernel" in long) == ("whole" not in case)
 
 
+def test_compiling_keeps_the_search_for_live_tiles():
+    def alibi(q):
+        return aa.softmax_attention(q, q, q, alibi=mx.ones(2), causal=True)
+
+    with as_on_a_mac():
+        short, long = (
+            operations(mx.compile(gradient(alibi)), mx.zeros((1, 2, n, 8))).count("CustomKernel")
+            for n in (256, 4096)
+        )
+    assert long == short + (1 + 3) + (2 + 3)  # each pass's probe, and its three stages
+
+
 def rfa(q, **options):
     return aa.rfa_attention(q, q, q, aa.rfa_dynamics(2, 8, like=q), causal=True, **options)
 

@@ -69,6 +69,29 @@ def test_narrow_types_and_wide_heads(metal, dtype, width):
     check(metal, aa.rfa_attention, Q[0], K[0], V[0], dynamics, dtype=dtype, rotate_values=False)
 
 
+@pytest.mark.parametrize(
+    "dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.exhaustive)]
+)
+def test_the_widest_heads(metal, dtype):
+    q, k, v = (normal(seed, 1, 40, size) for seed, size in enumerate([256, 256, 250]))
+    check(metal, aa.softmax_attention, q, k, v, dtype=dtype, causal=True)
+
+
+@pytest.mark.exhaustive
+def test_the_widest_heads_turned_and_with_a_table(metal):
+    rule = aa.score_rule(table="lag")(lambda xp, pair, table: pair.score + table)
+    q, k, v = (normal(seed, 1, 40, 256) for seed in range(3))
+    options = {"omega": normal(3, 128), "wrt": ["omega"], "rotate_values": True}
+    check(metal, rule, q, k, v, normal(4, 21), **options)
+
+
+@pytest.mark.exhaustive
+def test_the_widest_heads_need_their_barrier(gpu, mps):
+    gpu.change = lambda x: x.replace("BARRIER;\n        const int seen", "const int seen")
+    with pytest.raises(AssertionError, match="out "):
+        check(mps, aa.softmax_attention, *[normal(0, 1, 40, 256)] * 3)
+
+
 def test_phases_keep_their_digits_far_from_the_origin(metal):
     times = UNIX_TIMES + 1e6 * (np.arange(N) > 5)
     check(metal, aa.rfa_attention, Q, K, V, aa.rfa_dynamics(H, D), times=times, window=(9, 0))

@@ -18,6 +18,7 @@ from arrayattn_backends.problems import (
     Pairwise,
     Summary,
 )
+from arrayattn_backends.skipping.live import LiveTiles
 
 T = TypeVar("T")
 
@@ -58,8 +59,8 @@ class CudaKernel:
             storage = tuple(map(self.runtime.dtype_name, problem.operands))
             scaled, dropout = problem.scale != 1, problem.dropout is not None
             rule = Rule(problem.formula, storage, problem.far_field, scaled, dropout)
-        narrow, wide = programs.WIDTHS
-        width = narrow if max(problem.q.shape[-1], problem.v.shape[-1]) <= narrow else wide
+        widest, widths = max(problem.q.shape[-1], problem.v.shape[-1]), _widths(problem)
+        width = next((x for x in widths if x >= widest), widths[-1])
         dtype, index = self.runtime.dtype_name(problem.q), self.runtime.device_index(problem.q)
         return OnDevice(rule, dtype, width, index)
 
@@ -89,6 +90,9 @@ class CudaKernel:
 
     def pairwise_forward(self, problem: Pairwise) -> Attended:
         return self._run(pairwise.forward, problem)
+
+    def live_tiles(self, problem: Pairwise) -> LiveTiles | None:
+        return self._run(pairwise.live_tiles, problem)
 
     def pairwise_backward(
         self, problem: Pairwise, attended: Attended, cotangents: Cotangents
@@ -120,12 +124,16 @@ class CudaKernel:
             return work(Launcher(runtime, placed.variant, problem.q, wanted), problem, *rest)
 
 
+def _widths(problem: Pairwise | Factorised) -> tuple[int, ...]:
+    return programs.PAIRWISE_WIDTHS if isinstance(problem, Pairwise) else programs.WIDTHS
+
+
 def _unsupported(problem: Pairwise | Factorised) -> str | None:
     batch, heads, queries, width = problem.q.shape
     keys, value_width = problem.v.shape[2:]
     widest = max(width, value_width)
-    if widest > programs.WIDTHS[-1]:
-        return f"the CUDA kernels take head widths up to {programs.WIDTHS[-1]}, not {widest}"
+    if widest > _widths(problem)[-1]:
+        return f"the CUDA kernels take head widths up to {_widths(problem)[-1]}, not {widest}"
     if max(queries, keys) > _LONGEST:
         return f"the CUDA kernels take up to {_LONGEST} tokens, not {max(queries, keys)}"
     if batch * heads * (64 + (queries + keys) // programs.TILE) > _MOST_BLOCKS:

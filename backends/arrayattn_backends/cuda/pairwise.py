@@ -3,12 +3,17 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from arrayattn_backends import hashing
 from arrayattn_backends.cuda.arguments import PairwiseArguments, Side, View
 from arrayattn_backends.cuda.launch import Launcher, blocks_for
 from arrayattn_backends.cuda.programs import BACKWARD_ROWS, TILE, forward_rows, terms_bytes
 from arrayattn_backends.cuda.rules import Pass
+from arrayattn_backends.cuda.search import list_tiles, probing
 from arrayattn_backends.problems import Array, Attended, Cotangents, Gradients, Pairwise
+from arrayattn_backends.skipping.device import Search, as_live_tiles, grid_of, search_for
+from arrayattn_backends.skipping.live import Grid, LiveTiles
 from arrayattn_backends.spoiled import hides_pairs
 
 _THREADS, _WARPS = 128, 4
@@ -23,6 +28,22 @@ _FAR_ROUNDING = {"float32": 2.0**-26, "float16": 2.0**-15, "bfloat16": 2.0**-12}
 
 
 def forward(launcher: Launcher, problem: Pairwise) -> Attended:
+    attended, arguments = _start_forward(launcher, problem)
+    if search := search_for(problem):
+        _search_forward(launcher, problem, arguments, search)
+    _sweep_forward(launcher, arguments)
+    return attended
+
+
+def live_tiles(launcher: Launcher, problem: Pairwise) -> LiveTiles | None:
+    """It waits for the device."""
+    if (search := search_for(problem)) is None:
+        return None
+    grid, words = _search_forward(launcher, problem, _start_forward(launcher, problem)[1], search)
+    return as_live_tiles(grid, np.array(words.tolist()))
+
+
+def _start_forward(launcher: Launcher, problem: Pairwise) -> tuple[Attended, Any]:
     batch, heads, queries, _ = problem.q.shape
     shape, width = (batch, heads, queries), launcher.variant.width
     out = launcher.empty(*shape, problem.v.shape[-1], dtype="float32" if problem.wide_out else None)
@@ -32,12 +53,27 @@ def forward(launcher: Launcher, problem: Pairwise) -> Attended:
     arguments.splits = splits = _splits(launcher, problem)
     if splits > 1:
         arguments.partial = launcher.scratch(math.prod(shape) * splits * (width + 4))
-    blocks = batch * heads * arguments.blocks * splits
+    return attended, arguments
+
+
+def _search_forward(
+    launcher: Launcher, problem: Pairwise, arguments: Any, search: Search
+) -> tuple[Grid, Array]:
+    if search.fades:
+        with probing(arguments):
+            _sweep_forward(launcher, arguments)
+    grid = grid_of(problem, forward_rows(launcher.variant.program("forward")))
+    return grid, list_tiles(launcher, problem, arguments, search, grid, {})
+
+
+def _sweep_forward(launcher: Launcher, arguments: Any) -> None:
+    pairs = arguments.batch * arguments.heads
+    blocks = pairs * arguments.blocks * arguments.splits
     launcher.launch("forward", "pairwise_forward", blocks, _THREADS, arguments)
-    if splits > 1:
-        blocks = blocks_for(math.prod(shape), _THREADS * 8 // width)
+    if arguments.splits > 1:
+        rows = _THREADS * 8 // launcher.variant.width
+        blocks = blocks_for(pairs * arguments.queries.length, rows)
         launcher.launch("prepare", "merge_splits", blocks, _THREADS, arguments)
-    return attended
 
 
 def _splits(launcher: Launcher, problem: Pairwise) -> int:
@@ -55,20 +91,34 @@ def _splits(launcher: Launcher, problem: Pairwise) -> int:
 def backward(
     launcher: Launcher, problem: Pairwise, attended: Attended, cotangents: Cotangents
 ) -> Gradients:
-    batch, heads, queries, _ = problem.q.shape
     work = _pass_of(launcher)
     arguments = _prepare(launcher, problem, attended, cotangents)
     arguments.wave = _wave(launcher, problem, work)
-    arguments.pair_rows = min(queries, arguments.wave * BACKWARD_ROWS)
+    arguments.pair_rows = min(problem.q.shape[2], arguments.wave * BACKWARD_ROWS)
     found = _empty_gradients(launcher, problem, arguments, work)
+    if search := search_for(problem):
+        if search.fades:
+            with probing(arguments):
+                _sweep_backward(launcher, problem, arguments, found)
+        list_tiles(launcher, problem, arguments, search, grid_of(problem), found)
+    return found | _sweep_backward(launcher, problem, arguments, found)
 
+
+def _sweep_backward(
+    launcher: Launcher, problem: Pairwise, arguments: Any, found: Gradients
+) -> Gradients:
+    """Fills `found`. The result is that of `_sweep_queries`."""
+    work, whole = _pass_of(launcher), {}
+    for place, kind in work.summed_operands().items():
+        if kind in ("lag", "pair"):
+            found[problem.formula.operands[place].name][...] = 0
     kinds, both = set(work.summed_operands().values()), work.wants("omega") or work.sums_times
     if both or work.wants("q") or kinds - {"key"}:
-        found |= _sweep_queries(launcher, problem, arguments, found)
+        whole = _sweep_queries(launcher, problem, arguments, found)
     if both or work.wants("k") or work.wants("v") or "key" in kinds:
-        blocks = batch * heads * blocks_for(problem.k.shape[2], BACKWARD_ROWS)
+        blocks = arguments.batch * arguments.heads * blocks_for(problem.k.shape[2], BACKWARD_ROWS)
         launcher.launch("backward", "key_gradients", blocks, _THREADS, arguments)
-    return found
+    return whole
 
 
 def _wave(launcher: Launcher, problem: Pairwise, work: Pass) -> int:
@@ -151,8 +201,6 @@ def _empty_gradients(
             "pair": (batch, heads, arguments.pair_rows, keys),
         }[kind]
         arguments.d_operands[place] = floats(name, *shape)
-        if kind in ("lag", "pair"):
-            found[name][...] = 0
     return found
 
 

@@ -13,6 +13,7 @@ SOURCES = Path(__file__).parent / "src"
 OPTIONS = ("--std=c++17",)
 DTYPES = ("float32", "float16", "bfloat16")
 WIDTHS = (64, 128)
+PAIRWISE_WIDTHS = (*WIDTHS, 256)
 TILE = 32
 BACKWARD_ROWS = 64
 
@@ -57,9 +58,15 @@ class Variant(NamedTuple):
         assert self.rule is not None
         formula, apart = self.rule.formula, set()
         dense = {operand.name for operand in formula.operands if operand.kind == "pair"}
-        if self.dtype == "float16" or self.rule.dropout or TIME_LAG in formula.leaves or dense:
+        is_wide = self.width > 128  # then the registers hold one row of sums
+        is_busy = self.dtype == "float16" or self.rule.dropout or TIME_LAG in formula.leaves
+        if is_wide or is_busy or dense:
             apart = {"omega", *(dense if Pass(self.rule).reads_norms else ())}
-        return [part for part in (wanted - apart, wanted & apart) if part]
+        rest = wanted - apart
+        first = rest - {"v"} if is_wide else rest
+        if is_wide and Pass(self.rule).reads_norms:  # the operands go where no row is summed
+            first &= {"q", "k"}
+        return [part for part in (first, rest - first, wanted & apart) if part]
 
 
 def forward_rows(program: Program) -> int:
@@ -80,6 +87,8 @@ def shared_bytes(program: Program) -> Mapping[str, int]:
     """Each kernel of the program, with its shared memory. The source asserts these sizes."""
     if program.file == "pairwise_prepare":
         return {"prepare_tokens": 0, "pack_mask": 0, "merge_splits": 0}
+    if program.file == "pairwise_search":
+        return {"measure_panels": 0, "measure_strips": 0, "list_tiles": 0}
     if program.work is not None:
         return _sweep_bytes(program, program.work)
     width = program.width
@@ -106,11 +115,13 @@ def shared_bytes(program: Program) -> Mapping[str, int]:
 
 def _sweep_bytes(program: Program, work: Pass) -> dict[str, int]:
     row = program.width * (4 if program.dtype == "float32" else 2) + 16
+    stages = 1 if row > 512 + 16 else 2
 
     def sweep(rows: int, own_arrays: int, own: str, other: str) -> int:
         lags = 16 * (work.lag_planes * (rows + TILE) + 1)
         streamed = 2 * TILE * row + terms_bytes(work, other) + lags
-        return (own_arrays * row + 8) * rows + rows // TILE * terms_bytes(work, own) + 2 * streamed
+        held = (own_arrays * row + 8) * rows + rows // TILE * terms_bytes(work, own)
+        return held + stages * streamed
 
     plan = {"plan_sweeps": 512 if work.rule.far_field else 0}
     if work.wanted is None:

@@ -15,6 +15,7 @@ from arrayattn_backends.formulas.graph import (
 from arrayattn_backends.formulas.plan import Plan, plan
 from arrayattn_backends.formulas.source import source
 from arrayattn_backends.problems import FarField
+from arrayattn_backends.skipping.device import Search, search_code, search_of
 from arrayattn_backends.spoiled import may_hide
 
 STORAGES = ("float16", "bfloat16", "float32", "float64", "int32", "int64", "bool")
@@ -28,6 +29,7 @@ class Rule(NamedTuple):
     far_field: FarField | None = None
     scaled: bool = False
     dropout: bool = False
+    search: Search | None = None  # given for the search's own program alone
 
     def __str__(self) -> str:
         given = ", ".join(x.name for x in self.formula.operands if x.name.isidentifier())
@@ -102,6 +104,8 @@ def rule_source(work: Pass) -> str:
         "SOFTMAX": formula.softmax,
         "ANY_GAIN": formula.gain is not None and not formula.tame,
         "MAY_HIDE": may_hide(formula),
+        "MAY_LIST": search_of(formula) is not None,
+        "READS_FLOWS": work.wanted != frozenset("v"),
         "COPIES_ALL": work.copies_all,
         "SCALED": rule.scaled,
         "DROPOUT": rule.dropout,
@@ -112,6 +116,10 @@ def rule_source(work: Pass) -> str:
         "WANTS_TABLE": "lag" in summed.values(),
         "READS_PAIRS": any(operand.kind == "pair" for operand in formula.operands),
     } | {f"WANTS_{name.upper()}": work.wants(name) for name in ("q", "k", "v", "omega")}
+    code = rule.search and search_code(formula, rule.search, work.wanted)
+    if rule.search and code:
+        sizes = {"FIELDS": code.fields, "GRADIENTS": len(code.gradients)}
+        constants |= sizes | {"FADES": rule.search.fades}
 
     def place(leaf: Node) -> int:
         return int(leaf.value) if leaf.op == "operand" else count + (leaf is TIME_LAG)
@@ -128,6 +136,7 @@ def rule_source(work: Pass) -> str:
         _table("int", "place_in_far", map(place, far.gradients)),
         source(work.plan, "Rule"),
         source(far, "Far"),
+        code.text if code else "",
     ]
     return "\n".join(parts)
 

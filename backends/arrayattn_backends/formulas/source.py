@@ -28,7 +28,7 @@ compiler may fuse with a sum, or `op::multiply_add`. Only gradients use `*` on f
 import math
 import textwrap
 from collections import Counter
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 
 import numpy as np
 
@@ -78,6 +78,22 @@ def run_source(inputs: Sequence[Node], outputs: Sequence[Node], name: str) -> st
     }
     results = [(x, stored(x, n)) for n, x in enumerate(outputs, len(inputs))]
     lines = _Statements(tame=True, float64=True).function("void", "run", results, known)
+    return f"struct {name} {{\n{textwrap.indent(chr(10).join(lines), '    ')}\n}};\n"
+
+
+def functions_source(functions: Mapping[str, Sequence[Node]], name: str) -> str:
+    """The struct `name`, in float32 and with no product fused.
+
+    Each function calls `at.set_float(n, x)` for its nth output. It reads a leaf by its operation's
+    name, with the leaf's value as the argument if it has one.
+    """
+    lines = []
+    for function, outputs in functions.items():
+        nodes = in_order(outputs)
+        leaves = (x for x in nodes if x.op not in ("constant", "operand") and x.value is not None)
+        known = {x: f"at.{x.op}({x.value})" for x in leaves}
+        results = [(x, f"at.set_float({n}, {{}});".format) for n, x in enumerate(outputs)]
+        lines += _Statements(False, False, set(nodes)).function("void", function, results, known)
     return f"struct {name} {{\n{textwrap.indent(chr(10).join(lines), '    ')}\n}};\n"
 
 

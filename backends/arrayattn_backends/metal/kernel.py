@@ -6,7 +6,7 @@ from arrayattn_backends.formulas.graph import TIME_LAG
 from arrayattn_backends.metal.factorised import Scan
 from arrayattn_backends.metal.launch import Launcher, Runtime
 from arrayattn_backends.metal.pairwise import Sweeps, dtype_name, term_count
-from arrayattn_backends.metal.programs import DTYPES, WIDTHS, full_plan
+from arrayattn_backends.metal.programs import DTYPES, PAIRWISE_WIDTHS, WIDTHS, full_plan
 from arrayattn_backends.problems import (
     Array,
     Attended,
@@ -17,6 +17,7 @@ from arrayattn_backends.problems import (
     Pairwise,
     Summary,
 )
+from arrayattn_backends.skipping.live import LiveTiles
 
 # Threads, and places within a head, are counted in 32 bits.
 _MOST_ROWS, _MOST_TERMS = 2**24, 2**31 - 1
@@ -61,8 +62,9 @@ class MetalKernel:
         (batch, heads, queries, width), (keys, value_width) = problem.q.shape, problem.v.shape[2:]
         if (dtype := dtype_name(problem.q)) not in DTYPES:
             return f"the Metal kernels take {', '.join(DTYPES)}, not {dtype}"
-        if (widest := max(width, value_width)) > WIDTHS[-1]:
-            return f"the Metal kernels take head widths up to {WIDTHS[-1]}, not {widest}"
+        most = (PAIRWISE_WIDTHS if isinstance(problem, Pairwise) else WIDTHS)[-1]
+        if (widest := max(width, value_width)) > most:
+            return f"the Metal kernels take head widths up to {most}, not {widest}"
         # A head counts as at least as many rows as the threads that decoding gives it.
         if (rows := batch * heads * max(queries, keys, 8)) > _MOST_ROWS:
             return f"the Metal kernels take {_MOST_ROWS} tokens over all heads, not {rows}"
@@ -86,6 +88,10 @@ class MetalKernel:
         launch = Launcher(self.runtime, problem.q)
         return Sweeps(launch, problem, _padded_width(problem), backward=False).forward()
 
+    def live_tiles(self, problem: Pairwise) -> LiveTiles | None:
+        launch = Launcher(self.runtime, problem.q)
+        return Sweeps(launch, problem, _padded_width(problem), backward=False).live_tiles()
+
     def pairwise_backward(
         self, problem: Pairwise, attended: Attended, cotangents: Cotangents
     ) -> Gradients:
@@ -104,4 +110,4 @@ class MetalKernel:
 
 
 def _padded_width(problem: Pairwise | Factorised) -> int:
-    return next(x for x in WIDTHS if x >= max(problem.q.shape[3], problem.v.shape[3]))
+    return next(x for x in PAIRWISE_WIDTHS if x >= max(problem.q.shape[3], problem.v.shape[3]))

@@ -10,7 +10,10 @@ from arrayattn_backends.formulas.source import slots
 from arrayattn_backends.metal import programs
 from arrayattn_backends.metal.launch import Launcher, groups_for
 from arrayattn_backends.metal.operands import packed_operands
+from arrayattn_backends.metal.search import list_tiles, probing
 from arrayattn_backends.problems import Array, Attended, Cotangents, Gradients, Pairwise
+from arrayattn_backends.skipping import device
+from arrayattn_backends.skipping.live import LiveTiles
 from arrayattn_backends.spoiled import finite_part
 
 _UNBOUNDED = 2**42
@@ -43,8 +46,9 @@ class Sweeps:
     def __init__(self, launch: Launcher, problem: Pairwise, width: int, backward: bool) -> None:
         self.launch, self.xp, self.problem = launch, launch.xp, problem
         self.plan = programs.full_plan(problem.formula)
-        dtype = dtype_name(problem.q) if problem.omega is None else "float32"
-        self.programs = programs.sweeps(problem.formula, dtype, width)
+        self.dtype = dtype_name(problem.q) if problem.omega is None else "float32"
+        self.programs = programs.sweeps(problem.formula, self.dtype, width)
+        self.search = device.search_for(problem)
         batch, heads, queries, _ = problem.q.shape
         self.heads, keys = batch * heads, problem.k.shape[2]
         self.query_rows, self.key_rows = (batch, heads, queries), (batch, heads, keys)
@@ -77,6 +81,7 @@ class Sweeps:
         return {
             **self.clocks["query"],
             **packed_operands(self.launch, problem),
+            **device.numbers(problem, device.grid_of(problem)),
             **{"batch": batch, "heads": heads, "queries": queries, "keys": self.k.shape[2]},
             **{"key_sharing": heads // self.k.shape[1], "value_sharing": heads // self.v.shape[1]},
             **{"width": self.k.shape[3], "value_width": self.v.shape[3], "scale": problem.scale},
@@ -101,6 +106,24 @@ class Sweeps:
         return self.launch(program, groups, values | self.clocks[side], turned=shape)[0]
 
     def forward(self) -> Attended:
+        listed = self.search and self._forward_list(self.search)
+        out, peak, total = self._attend(self.values | {"listed": listed})
+        if self.problem.rotate_values:
+            out = self.turned(out, "query", 1)
+        return Attended(out, peak, total)
+
+    def live_tiles(self) -> LiveTiles | None:
+        """It waits for the device."""
+        backend = self.launch.runtime.backend
+        words = self.search and backend.host_copy(self._forward_list(self.search))
+        return None if words is None else device.as_live_tiles(device.grid_of(self.problem), words)
+
+    def _forward_list(self, search: device.Search) -> Array:
+        probe = self._attend(probing(self.values)) if search.fades else None
+        return list_tiles(self.launch, self.problem, self.values, search, self.dtype, probe)[0]
+
+    def _attend(self, values: dict[str, Any]) -> Attended:
+        """The output is not yet turned back."""
         xp, rows, queries = self.xp, self.query_rows, self.query_rows[2]
         splits = 1
         if queries <= _FEW_QUERIES:
@@ -109,7 +132,7 @@ class Sweeps:
         out, peak, total = self.launch(
             self.programs.forward,
             self.heads * _blocks(queries) * splits,
-            self.values | {"splits": splits},
+            values | {"splits": splits},
             out=(*shape, self.v.shape[3]),
             peaks=shape,
             totals=shape,
@@ -121,8 +144,6 @@ class Sweeps:
             if self.problem.formula.softmax:
                 out = out * (shares / xp.where(total == 0, 1.0, total))[..., None]
             out = xp.sum(out, axis=0)
-        if self.problem.rotate_values:
-            out = self.turned(out, "query", 1)
         return Attended(out, peak, total)
 
     def backward(self, attended: Attended, cotangents: Cotangents) -> Gradients:
@@ -143,12 +164,34 @@ class Sweeps:
 
         chosen = {n: x for n, x in enumerate(self.plan.gradients) if self._name(x) in wanted}
         self.values["wanted"] = sum(1 << n for n in chosen)
+        by_queries = by_keys = self.values
+        if search := self.search:
+            near = probing(self.values)
+            probed = self._gradients(near, near, chosen, wanted) if search.fades else None
+            results = attended, cotangents, probed
+            lists = list_tiles(self.launch, problem, self.values, search, self.dtype, *results)
+            by_queries, by_keys = (self.values | {"listed": x} for x in lists)
+        found = self._gradients(by_queries, by_keys, chosen, wanted)
+        for name in wanted & {"q", "k", "v"}:
+            found[name] = self.launch.cast(found[name], problem.q.dtype)
+        return found
+
+    def _gradients(
+        self,
+        by_queries: dict[str, Any],
+        by_keys: dict[str, Any],
+        chosen: dict[int, Node],
+        wanted: frozenset[str],
+    ) -> Gradients:
+        """From the values for each of the two sweeps."""
+        problem = self.problem
         found: Gradients = {}
         if "q" in wanted or any(leaf.scope != "key" for leaf in chosen.values()):
-            found |= self._by_queries(chosen, "q" in wanted)
+            found |= self._by_queries(by_queries, chosen, "q" in wanted)
         of_keys = {n: x for n, x in chosen.items() if x.scope == "key" or x is TIME_LAG}
         if wanted & {"k", "v"} or of_keys:
-            dk, dv, sums = self._by_keys(wants_rows="k" in wanted, wants_values="v" in wanted)
+            flags = {"wants_rows": "k" in wanted, "wants_values": "v" in wanted}
+            dk, dv, sums = self._by_keys(by_keys | flags)
             for n, leaf in of_keys.items():
                 name = "key_times" if leaf is TIME_LAG else self._name(leaf)
                 found[name] = -sums[..., n] if leaf is TIME_LAG else sums[..., n]
@@ -157,9 +200,7 @@ class Sweeps:
                 self.turned(dv, "key", 1) if "v" in wanted and problem.rotate_values else dv
             )
         if "omega" in wanted and problem.omega is not None:
-            found["omega"] = self._omega_gradient()
-        for name in wanted & {"q", "k", "v"}:
-            found[name] = self.launch.cast(found[name], problem.q.dtype)
+            found["omega"] = self._omega_gradient(by_keys)
         return {name: x for name, x in found.items() if name in wanted or name.endswith("_times")}
 
     def _name(self, leaf: Node) -> str:
@@ -167,7 +208,9 @@ class Sweeps:
         named = {QUERY_NORM2: "q", KEY_NORM2: "k", TIME_LAG: "times"}
         return named.get(leaf) or self.problem.formula.operands[leaf.value].name
 
-    def _by_queries(self, chosen: dict[int, Node], wants_q: bool) -> Gradients:
+    def _by_queries(
+        self, values: dict[str, Any], chosen: dict[int, Node], wants_q: bool
+    ) -> Gradients:
         xp, rows, keys = self.xp, self.query_rows, self.key_rows[2]
         targets, lag_places, pairs = [0] * (2 * len(self.plan.gradients)), 0, 0
         for n, leaf in chosen.items():
@@ -183,7 +226,7 @@ class Sweeps:
         dq, sums, d_lags, d_pairs = self.launch(
             self.programs.backward_queries,
             self.heads * groups,
-            self.values | numbers | {"wants_rows": wants_q},
+            values | numbers | {"wants_rows": wants_q},
             zeroed=bool(lag_places or pairs),
             dq=self.q.shape,
             sums=(*rows, len(self.plan.gradients)),
@@ -209,21 +252,21 @@ class Sweeps:
             found["q"] = self.turned(dq, "query", 1)
         return found
 
-    def _by_keys(self, **flags: int) -> list[Array]:
+    def _by_keys(self, values: dict[str, Any]) -> list[Array]:
         return self.launch(
             self.programs.backward_keys,
             self.heads * _blocks(self.key_rows[2]),
-            self.values | {"by_lag": False} | flags,
+            {"by_lag": False} | values,
             dk=(*self.key_rows, self.k.shape[3]),
             dv=(*self.key_rows, self.v.shape[3]),
             sums=(*self.key_rows, len(self.plan.gradients)),
         )
 
-    def _omega_gradient(self) -> Array:
+    def _omega_gradient(self, values: dict[str, Any]) -> Array:
         # A pair turns by ω times its lag. Summing by token instead would cancel away most digits.
         xp, problem = self.xp, self.problem
         flags = {"wants_rows": True, "wants_values": problem.rotate_values}
-        dk, dv, _ = self._by_keys(by_lag=True, wanted=0, **flags)
+        dk, dv, _ = self._by_keys(values | flags | {"by_lag": True, "wanted": 0})
         d_angle = _cross(finite_part(xp, self.k), dk)
         if problem.rotate_values:
             d_angle = d_angle + _cross(finite_part(xp, self.v), dv)

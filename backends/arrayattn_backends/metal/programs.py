@@ -14,8 +14,10 @@ from typing import NamedTuple
 from arrayattn_backends.formulas.graph import KEY_NORM2, QUERY_NORM2, TIME_LAG, Formula
 from arrayattn_backends.formulas.plan import Plan, plan
 from arrayattn_backends.formulas.source import source
+from arrayattn_backends.skipping.device import SearchCode
 
 WIDTHS = (32, 64, 128)
+PAIRWISE_WIDTHS = (*WIDTHS, 256)
 DTYPES = {"float32": "float", "float16": "half", "bfloat16": "bfloat"}
 THREADS, ROWS = 128, 32  # in a threadgroup, and the queries or keys that it takes
 # Of each kind of number that a thread is given: its type, and the member of `Call` that it becomes.
@@ -193,16 +195,42 @@ class SweepPrograms(NamedTuple):
     backward_keys: Program
 
 
+def _of_heads(formula: Formula) -> tuple[str, str]:
+    """The numbers and inputs that head.metal reads."""
+    numbers = (
+        "int batch, heads, key_sharing, queries, keys, width; float scale; "
+        f"long start, layout[{4 * len(formula.operands) + 1}]"
+    )
+    return numbers, "Data q_rows*, k_rows*; long starts?; bool key_mask?"
+
+
+# Those that sight.metal reads too, and the times.
+_SIGHT_NUMBERS = "int value_sharing, value_width, panel_shift; long left, right"
+_SIGHT_INPUTS = "Data v_rows*; int firsts?, stops?; float query_times?, key_times?"
+
+
+@lru_cache(maxsize=256)
+def search(formula: Formula, dtype: str, code: SearchCode, backward: bool) -> Program:
+    planned, (numbers, inputs) = full_plan(formula), _of_heads(formula)
+    sizes = _enum(kFields=code.fields, kGradientFloors=len(code.gradients), kBackward=backward)
+    return assemble(
+        "operations rule head sight search",
+        f"{numbers}; {_SIGHT_NUMBERS}; int stage, reach; float allowance",
+        f"{inputs}; {_SIGHT_INPUTS}; Data cotangent?*; long ints?; "
+        "float floats?, out?, peaks?, totals?, d_lses?, floors?, of_panels?, of_strips?",
+        "float maxima; int by_queries, by_keys",
+        dtype,
+        _rule_constants(planned) + sizes,
+        rule=source(planned, "Rule") + code.text,
+    )
+
+
 @lru_cache(maxsize=256)
 def sweeps(formula: Formula, dtype: str, width: int) -> SweepPrograms:
     planned = full_plan(formula)
     constants = _rule_constants(planned)
     with_rule = partial(assemble, dtype=dtype, rule=source(planned, "Rule"))
-    numbers = (
-        "int batch, heads, key_sharing, queries, keys, width; float scale; "
-        f"long start, layout[{4 * len(formula.operands) + 1}]"
-    )
-    inputs = "Data q_rows*, k_rows*; long starts?; bool key_mask?"
+    numbers, inputs = _of_heads(formula)
     terms = with_rule(
         "operations rule head terms",
         f"{numbers}; bool backward",
@@ -212,16 +240,17 @@ def sweeps(formula: Formula, dtype: str, width: int) -> SweepPrograms:
     )
 
     # Rows are padded by 16 bytes, so that a column's entries fall in different banks.
-    columns, stride = 16 if width > 64 else 32, width + (4 if dtype == "float32" else 8)
+    stride = width + (4 if dtype == "float32" else 8)
+    columns = 32 if width <= 64 else 8 if (width, dtype) == (256, "float32") else 16
     constants += _enum(kWidth=width, kColumns=columns, kStride=stride)
     tiles = f"Data tile[{columns * stride}], second_tile[{columns * stride}]"
     tiles += f"; int spoiled[{columns}]"
     sweep = partial(with_rule, constants=constants, shared=tiles)
-    files = "operations rule head tiles pairs"
-    numbers += "; int value_sharing, value_width, threshold; long left, right; float boost"
+    files = "operations rule head sight tiles pairs"
+    numbers += f"; {_SIGHT_NUMBERS}; int threshold; float boost"
     inputs += (
-        "; Data v_rows*; bool dense?*; int firsts?, stops?, seed?; float query_times?, key_times?, "
-        "pair_floats?*, float_terms?; long pair_ints?*, int_terms?"
+        f"; {_SIGHT_INPUTS}; bool dense?*; int seed?, listed?; float pair_floats?*, float_terms?; "
+        "long pair_ints?*, int_terms?"
     )
     forward = sweep(
         f"{files} forward",

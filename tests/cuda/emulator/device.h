@@ -19,6 +19,7 @@
 #define cosf __builtin_cosf
 #define expf __builtin_expf
 #define expm1f __builtin_expm1f
+#define __ffs __builtin_ffs
 #define floorf __builtin_floorf
 #define fmodf __builtin_fmodf
 #define logf __builtin_logf

@@ -88,4 +88,4 @@ class EmulatedGpu:
             return SimpleNamespace(cuda_stream=self.torch_streams.get(index, 0))
 
         cuda = SimpleNamespace(current_stream=current_stream, device=self.cupy.current.on_device)
-        return SimpleNamespace(empty=empty, cuda=cuda, float32=torch.float32)
+        return SimpleNamespace(empty=empty, cuda=cuda, float32=torch.float32, int32=torch.int32)

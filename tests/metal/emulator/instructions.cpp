@@ -7,6 +7,7 @@ extern "C" {
 
 // A test sets this, to see that a kernel fails under another layout.
 bool emulated_layout_is_wrong;
+long emulated_simd_products;  // for tests that count work
 
 // Lane l holds two neighbouring columns of one row of an 8 by 8 matrix.
 static int row_of(int lane) {
@@ -24,6 +25,7 @@ static int lane_of(int row, int column) {
 }
 
 void emulated_multiply_accumulate(float* result, const float* a, const float* b, const float* c) {
+    ++emulated_simd_products;
     Offer offer;
     memcpy(offer.numbers, a, 8), memcpy(offer.numbers + 2, b, 8);
     const Offer* offers = emulated_meet(Meeting::mma, offer);

@@ -71,6 +71,8 @@ template <bool B, class T = void> using enable_if_t = typename enable_if<B, T>::
     constexpr T clamp(T x, T low, T high) { return min(max(x, low), high); }
 FOR_INTEGERS(short) FOR_INTEGERS(int) FOR_INTEGERS(uint) FOR_INTEGERS(long)
 
+inline uint ctz(uint x) { return x ? __builtin_ctz(x) : 32; }
+
 inline float min(float a, float b) { return __builtin_fminf(a, b); }
 inline float max(float a, float b) { return __builtin_fmaxf(a, b); }
 inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
@@ -127,6 +129,14 @@ inline float simd_sum(float x) {
 inline float simd_max(float x) {
     const Offer* offers = offers_of(Meeting::shuffle, x);
     for (int lane = 0; lane < 32; ++lane) x = max(x, offers[lane].numbers[0]);
+    return x;
+}
+
+inline uint simd_or(uint x) {
+    Offer offer;
+    offer.bits = x;
+    const Offer* offers = emulated_meet(Meeting::shuffle, offer);
+    for (int lane = 0; lane < 32; ++lane) x |= offers[lane].bits;
     return x;
 }
 

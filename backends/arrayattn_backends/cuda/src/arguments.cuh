@@ -23,8 +23,10 @@ struct Side {
     void* spans;      // (B, H, tiles) Span
     void* near;       // (B, H, tiles) Near
     float* d_times;   // (B, H, length)
+    float* maxima;    // (B, H, panels + strips, fields): see skipping/device.py
+    unsigned* listed;  // (B, H, panels, the other side's strips): a bit for each live tile
     int copy_features, copy_values;  // whether the ready arrays are scratch, to be filled
-    int length, tiles;
+    int length, tiles, panels;
 };
 
 struct Pairwise {
@@ -42,6 +44,7 @@ struct Pairwise {
     float* d_omega;  // (B, query blocks + key blocks, H, D/2)
     void* lags;      // (tables, H, planes, table_length) float4
     float* partial;  // (B, H, Nq, splits, WIDTH + 4): a split's sums, then its peak and total
+    float* floors;   // (B, H, the search's gradients)
     long long query_start, left, right;
     int batch, heads;
     int first_block, blocks;  // the blocks of queries that this launch covers
@@ -51,6 +54,8 @@ struct Pairwise {
     int softmax, reads_norms, rotate_values, student;
     int hides_pairs;  // so a key that is not finite needs care
     int drop_threshold;
+    int panel_shift, reach;  // these and the next are `numbers` of skipping/device.py
+    float allowance;
     float kept_scale;  // 1 / (1 - dropout's rate)
     float scale;
     float rounding;  // what the far field may neglect

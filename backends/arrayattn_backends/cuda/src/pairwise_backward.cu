@@ -92,7 +92,8 @@ DEVICE void sweep_backward(const Pairwise& a, BackwardShared<OwnsKeys>& shared) 
 
     sweep.run([&](int tile, const typename S::Streamed& streamed, const Visible<2>& visible) {
         // These become the gradient of q.k, and the weight of the value.
-        Pairs dots = features.times(streamed.features), flows = values.times(streamed.values);
+        Pairs dots = features.times(streamed.features), flows = {};
+        if constexpr (READS_FLOWS) flows = values.times(streamed.values);
         Pairs by_lag, of_lag[PLACES];
         dots.each([&](float& dot, int r, int c) {
             Kept kept;

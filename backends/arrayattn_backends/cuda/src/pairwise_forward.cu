@@ -133,7 +133,7 @@ KERNEL(THREADS, 2) pairwise_forward(ARGUMENT Pairwise a) {
     ForwardShared& shared = shared_as<ForwardShared, SHARED_pairwise_forward>();
     const ForwardSweep sweep(a, shared.sweep);
     sweep.load_own();
-    const OwnRows<WARP_ROWS, true, false> queries(sweep.own_rows(0));
+    const OwnRows<WARP_ROWS, WIDTH <= 128, false> queries(sweep.own_rows(0));
     const HeadWords<Rule> of_head = head_words<Rule>(a, sweep.head);
     Softmax softmax;
     start(softmax, sweep);

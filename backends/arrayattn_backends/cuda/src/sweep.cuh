@@ -3,6 +3,8 @@
 #include "plan.cuh"
 
 constexpr int THREADS = 128, WARPS = THREADS / 32;
+// The tiles that shared memory holds at a time. The widest rows leave no room for a second.
+constexpr int STAGES = WIDTH * ITEM > 512 ? 1 : 2;
 
 template <bool OwnsKeys, int RowCount>
 struct SweepShared {
@@ -17,7 +19,7 @@ struct SweepShared {
     RowTile<RowCount> own[BACKWARD ? 2 : 1];  // features, then values
     Terms<OwnsKeys> terms[RowCount / TILE];
     Range seen[RowCount];
-    Streamed streamed[2];
+    Streamed streamed[STAGES];
 };
 
 // Finished sums pass through shared memory, to be rotated and stored in whole rows.
@@ -90,7 +92,9 @@ DEVICE void clear_rows(RowTile<RowCount>& tile, int first, unsigned bits, float 
     const unsigned word = fill == 0.0f ? 0u : NARROW ? pack(fill, fill) : __float_as_uint(fill);
     ROLLED for (; bits; bits >>= 1, ++first) {
         unsigned* row = reinterpret_cast<unsigned*>(tile.bytes[first]);
-        if (bits & 1 && thread() < WIDTH * ITEM / 4) row[thread()] = word;
+        UNROLLED for (int i = 0; i < WIDTH * ITEM / 4; i += THREADS) {
+            if (bits & 1 && i + thread() < WIDTH * ITEM / 4) row[i + thread()] = word;
+        }
     }
 }
 
@@ -216,6 +220,21 @@ struct Sweep {
         return !COPIES_ALL && (OwnsKeys || a.hides_pairs) ? streamed.terms.spoiled() : 0u;
     }
 
+    // How many tiles from this one on are not in the list. It is the same for the whole block.
+    DEVICE int unlisted_from(int tile) const {
+        if (!MAY_LIST || !own.listed) return 0;
+        const int strips = strips_of(other), shift = a.panel_shift - 5;
+        static_assert(TILE == 1 << 5, "a panel has 2^shift tiles");
+        const long long pair = static_cast<long long>(batch) * a.heads + head;
+        const unsigned* words =
+            own.listed + (pair * own.panels + (first_row >> a.panel_shift)) * strips;
+        ROLLED for (unsigned panel = tile >> shift; panel / 32 < strips; panel = (panel | 31) + 1) {
+            const unsigned bits = words[panel / 32] >> panel % 32;
+            if (bits) return max(static_cast<int>((panel + __ffs(bits) - 1) << shift) - tile, 0);
+        }
+        return other.tiles;
+    }
+
     // Calls visit(tile, streamed, visible) for each tile in which this warp has an allowed pair,
     // while the next is on its way.
     template <class Visit>
@@ -257,16 +276,21 @@ struct Sweep {
             const bool second = FAR_FIELD && !OwnsKeys && past >= 0;
             return second ? stretches[1].first + past : stretches[0].first + n;
         };
-        if (begin < end) start(shared.streamed[begin & 1], tile_at(begin));
-        ROLLED for (int n = begin, next = tile_at(begin); n < end; ++n) {
+        int n = begin + unlisted_from(tile_at(begin));
+        if (STAGES > 1 && n < end) start(shared.streamed[begin & (STAGES - 1)], tile_at(n));
+        ROLLED for (int turn = begin, next = tile_at(n); n < end; ++turn) {
             const int tile = next;
-            next = tile_at(n + 1);
+            n += 1 + unlisted_from(tile + 1), next = tile_at(n);
+            if constexpr (STAGES == 1) {
+                __syncthreads();  // every warp has left the buffer
+                start(shared.streamed[0], tile);
+            }
             // Past this barrier one buffer has arrived, and every warp has left the other.
             ptx::finish_copies();
             __syncthreads();
-            if (n + 1 < end) start(shared.streamed[~n & 1], next);
+            if (STAGES > 1 && n < end) start(shared.streamed[~turn & (STAGES - 1)], next);
 
-            Streamed& streamed = shared.streamed[n & 1];
+            Streamed& streamed = shared.streamed[turn & (STAGES - 1)];
             Visible<R> visible = {!uncut.has(tile), ~0u, {}};
             if (const unsigned spoiled = spoiled_in(streamed)) {
                 clear_rows(streamed.features, 0, spoiled, STAND_IN);

@@ -21,6 +21,8 @@ DEVICE long long first_tile(const Pairwise& a, const Side& side, int batch, int 
     return (static_cast<long long>(batch) * a.heads + head) * side.tiles;
 }
 
+DEVICE int strips_of(const Side& side) { return (side.panels + 31) / 32; }
+
 DEVICE Measures& measures_of(const Pairwise& a, const Side& side, int batch, int head, int row) {
     return static_cast<Measures*>(side.measures)[first_tile(a, side, batch, head) * TILE + row];
 }

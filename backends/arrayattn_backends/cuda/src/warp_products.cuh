@@ -133,24 +133,27 @@ DEVICE void add_weighted(Sums<RowCount, WIDTH>& sums, Sums<RowCount, TILE> weigh
         // The instruction wants rows t and t + 4 of every eight from a lane that has the weights of
         // rows 2t and 2t + 1. The order of a sum is free, so the tile is read in that order too.
         // The tensor cores truncate their sums, so each tile starts from zero, or they would drift.
-        Sums<RowCount, WIDTH> part = {};
-        ROLLED for (int first = 0; first < TILE; first += 8) {
-            const int row = first + sum_column(0);
-            Split<4> a;
-            UNROLLED for (int i = 0; i < 4; ++i) a.set(i, weights.at[i % 2][i / 2]);
-            UNROLLED for (int c = 0; c < WIDTH / 4; c += 2) {
-                Split<2> b;
-                UNROLLED for (int i = 0; i < 2; ++i) {
-                    b.set(i,
-                          reinterpret_cast<const float*>(tile.bytes[row + i])[4 * c + lane() / 4]);
+        constexpr int PART = WIDTH > 128 ? 64 : WIDTH;  // the columns that registers hold twice
+        UNROLLED for (int left = 0; left < WIDTH; left += PART) {
+            Sums<RowCount, PART> part = {};
+            Sums<RowCount, TILE> rest = weights;
+            ROLLED for (int first = 0; first < TILE; first += 8) {
+                const int row = first + sum_column(0);
+                Split<4> a;
+                UNROLLED for (int i = 0; i < 4; ++i) a.set(i, rest.at[i % 2][i / 2]);
+                UNROLLED for (int c = 0; c < PART / 4; c += 2) {
+                    Split<2> b;
+                    UNROLLED for (int i = 0; i < 2; ++i) {
+                        const float* entries = reinterpret_cast<const float*>(tile.bytes[row + i]);
+                        b.set(i, entries[left + 4 * c + lane() / 4]);
+                    }
+                    mma_split<false>(part.at[0] + c, part.at[1] + c, a, b);
                 }
-                mma_split<false>(part.at[0] + c, part.at[1] + c, a, b);
+                // The next columns move to the front: a rolled loop cannot index registers.
+                rest.each([&](float& w, int r, int c) { w = rest.at[r][min(c + 2, TILE / 4 - 1)]; });
             }
-            // The next columns move to the front: a rolled loop cannot index registers.
-            weights.each(
-                [&](float& w, int r, int c) { w = weights.at[r][min(c + 2, TILE / 4 - 1)]; });
+            part.each([&](float x, int r, int c) { sums.at[r][left / 4 + c] += x; });
         }
-        sums.each([&](float& sum, int r, int c) { sum += part.at[r][c]; });
     }
 }
 

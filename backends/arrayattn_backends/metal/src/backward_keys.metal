@@ -19,6 +19,8 @@ INLINE void run(const thread Call& call) {
     Features dk = {}, dv = {};
     Sums sums = {};
     for (int first = all.first; first < all.stop; first += kColumns) {
+        first = next_listed(call, head, block, call.keys, first, call.queries);
+        if (first >= all.stop) break;
         BARRIER;
         stage(call, head, call.tile, query_tokens(call, head), first, all.stop, false);
         stage(call, head, call.second_tile, cotangent_tokens(call, head), first, all.stop, false);

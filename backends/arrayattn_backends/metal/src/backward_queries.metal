@@ -36,6 +36,8 @@ INLINE void sweep(const thread Call& call, const thread Head& head, int block) {
     Features dq = {};
     Sums sums = {};
     for (int first = all.first; first < all.stop; first += kColumns) {
+        first = next_listed(call, head, block, call.queries, first, call.keys);
+        if (first >= all.stop) break;
         BARRIER;
         stage(call, head, call.tile, key_tokens(call, head), first, all.stop, true);
         stage(call, head, call.second_tile, value_tokens(call, head), first, all.stop, true);

@@ -20,6 +20,8 @@ INLINE void run(const thread Call& call) {
     if (place_in_group(call) < kColumns) call.spoiled[place_in_group(call)] = -1;
     const int step = kColumns * call.splits;
     for (int first = all.first + kColumns * split; first < all.stop; first += step) {
+        first = next_listed(call, head, block, call.queries, first, call.keys);
+        if (first >= all.stop) break;
         BARRIER;
         stage(call, head, call.tile, key_tokens(call, head), first, all.stop, true);
         stage(call, head, call.second_tile, value_tokens(call, head), first, all.stop, true);

@@ -38,6 +38,17 @@ INLINE Head head_at(const thread Call& call, int index) {
     return head;
 }
 
+// An operand has four numbers in `layout`: its start, two strides, and a lag table's reach.
+INLINE long operand_row(const thread Call& call, const thread Head& head, int operand) {
+    return call.layout[4 * operand] + head.batch * call.layout[4 * operand + 1] +
+           head.head * call.layout[4 * operand + 2];
+}
+
+INLINE long lag_entry(const thread Call& call, int operand, long offset) {
+    const long reach = call.layout[4 * operand + 3];
+    return reach + op::minimum(op::maximum(offset, -reach), reach);
+}
+
 INLINE bool is_real_key(const thread Call& call, const thread Head& head, int j) {
     return !call.has_key_mask || call.key_mask[head.batch * call.keys + j];
 }

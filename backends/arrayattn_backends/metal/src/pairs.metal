@@ -18,46 +18,26 @@ INLINE Tokens key_tokens(const thread Call& call, const thread Head& head) {
 }
 
 INLINE Tokens value_tokens(const thread Call& call, const thread Head& head) {
-    const constant long* strides = call.v_rows_strides;
-    const long first = head_offset(strides, head.batch, head.head / call.value_sharing);
-    return {call.v_rows + first, strides[2], strides[3], call.value_width};
-}
-
-// Tokens from `first` to before `stop`. Neither end ever falls from one row to the next.
-struct Span {
-    int first, stop;
-
-    INLINE bool holds(int token) const thread { return first <= token && token < stop; }
-};
-
-INLINE int clamped(long x, int most) { return x < 0 ? 0 : x > most ? most : int(x); }
-
-// The positions near `position` that are in its document, counted from `origin`.
-INLINE Span near(const thread Call& call, const thread Head& head, long position, long before,
-                 long after, long origin, int count) {
-    long first = position - before, stop = position + after + 1;
-    if (call.has_firsts) {
-        const bool is_inside = 0 <= position && position < call.keys;
-        const long at = head.batch * call.keys + position;
-        first = is_inside ? op::maximum(first, long(call.firsts[at])) : position;
-        stop = is_inside ? op::minimum(stop, long(call.stops[at])) : position;
-    }
-    return {clamped(first - origin, count), clamped(stop - origin, count)};
-}
-
-INLINE Span keys_near(const thread Call& call, const thread Head& head, int i) {
-    if (i >= call.queries) return {0, 0};
-    return near(call, head, head.start + i, call.left, call.right, 0, call.keys);
-}
-
-INLINE Span queries_near(const thread Call& call, const thread Head& head, int j) {
-    if (j >= call.keys) return {0, 0};
-    return near(call, head, j, call.right, call.left, head.start, call.queries);
+    return {values_of(call, head), call.v_rows_strides[2], call.v_rows_strides[3], call.value_width};
 }
 
 INLINE Span keys_of_block(const thread Call& call, const thread Head& head, int block) {
     const int last = metal::min(kRows * (block + 1), call.queries) - 1;
     return {keys_near(call, head, kRows * block).first, keys_near(call, head, last).stop};
+}
+
+// The first of the other side's `tokens`, from `token` on, in a tile that is listed for a block.
+INLINE int next_listed(const thread Call& call, const thread Head& head, int block, int rows,
+                       int token, int tokens) {
+    if (!call.has_listed) return token;
+    const int strips = strips_of(call, tokens), shift = call.panel_shift;
+    const device int* words =
+        call.listed + (head.index * panels_of(call, rows) + (kRows * block >> shift)) * strips;
+    for (int panel = token >> shift; panel / 32 < strips; panel = (panel | 31) + 1) {
+        const uint bits = uint(words[panel / 32]) >> panel % 32;
+        if (bits != 0) return metal::max(token, (panel + int(metal::ctz(bits))) << shift);
+    }
+    return tokens;
 }
 
 INLINE long pair_offset(const constant long* strides, const thread Head& head, int i, int j) {

@@ -20,13 +20,9 @@ struct Token {
     INLINE float head_float(int slot) const thread { return head->floats[slot]; }
     INLINE long head_int(int slot) const thread { return head->ints[slot]; }
 
-    // An operand has four numbers in `layout`: its start, two strides, and a lag table's reach.
     INLINE long operand_at(int operand) const thread {
-        const long reach = call->layout[4 * operand + 3];
-        const long entry = is_lag ? reach + op::minimum(op::maximum(offset(), -reach), reach)
-                                  : long(float_row < 0 ? 0 : place);
-        return call->layout[4 * operand] + head->batch * call->layout[4 * operand + 1] +
-               head->head * call->layout[4 * operand + 2] + entry;
+        const long entry = is_lag ? lag_entry(*call, operand, offset()) : float_row < 0 ? 0 : place;
+        return operand_row(*call, *head, operand) + entry;
     }
     INLINE float operand_float(int n) const thread { return call->floats[operand_at(n)]; }
     INLINE long operand_int(int n) const thread { return call->ints[operand_at(n)]; }

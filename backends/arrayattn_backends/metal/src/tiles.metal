@@ -4,6 +4,9 @@
 // one row. Rows stay in registers, and the columns' tokens pass through threadgroup memory.
 
 enum { kRows = 32, kHeld = kColumns / 4 };
+// The threads that fill a tile side by side, and the tokens that they fill at a time.
+enum { kAcross = int(kWidth) < int(kThreads) ? int(kWidth) : int(kThreads) };
+enum { kStep = int(kThreads) / int(kAcross) };
 
 INLINE int row_of(int lane) { return lane / 2 % 4 + 4 * (lane / 16); }
 
@@ -61,15 +64,17 @@ INLINE void store(const thread Call& call, Features row, device float* target, i
 // What is not finite gets a stand-in, as in spoiled.py, and its token `first` in `call.spoiled`.
 INLINE void stage(const thread Call& call, const thread Head& head, threadgroup Data* tile,
                   Tokens tokens, int first, int stop, bool are_keys) {
-    const int d = place_in_group(call) % kWidth, step = kThreads / kWidth;
-    int column = place_in_group(call) / kWidth;
-    long at = (first + column) * tokens.token_stride + d * tokens.feature_stride;
-    for (; column < kColumns; column += step, at += step * tokens.token_stride) {
-        const bool is_real = d < tokens.width && first + column < stop &&
-                             (!are_keys || is_real_key(call, head, first + column));
-        const Data x = is_real ? Data(tokens.first[at]) : Data(0.0f);
-        tile[column * kStride + d] = is_finite(float(x)) ? x : Data(or_stand_in(float(x)));
-        if (!is_finite(float(x))) call.spoiled[column] = first;
+    UNROLL for (int left = 0; left < kWidth; left += kAcross) {
+        const int d = left + place_in_group(call) % kAcross;
+        int column = place_in_group(call) / kAcross;
+        long at = (first + column) * tokens.token_stride + d * tokens.feature_stride;
+        for (; column < kColumns; column += kStep, at += kStep * tokens.token_stride) {
+            const bool is_real = d < tokens.width && first + column < stop &&
+                                 (!are_keys || is_real_key(call, head, first + column));
+            const Data x = is_real ? Data(tokens.first[at]) : Data(0.0f);
+            tile[column * kStride + d] = is_finite(float(x)) ? x : Data(or_stand_in(float(x)));
+            if (!is_finite(float(x))) call.spoiled[column] = first;
+        }
     }
 }
 
