@@ -218,7 +218,7 @@ TABLES = {
     ),
     "peers": Table(
         f"Softmax forward at {peers.SHAPE} against other libraries, on one thread, "
-        "target ≤ 0.95 in float32 and ≤ 1.0 in bfloat16",
+        "target ≤ 0.9 in float32 and ≤ 1.0 in bfloat16",
         peers.AgainstPeers,
         ratio_cell,
         ["Dtype", "Form"],
@@ -244,7 +244,7 @@ TABLES = {
     ),
     "token": Table(
         "One token after 4,096, with 8 heads sharing 2, against SDPA on the same cache, "
-        "target ≤ 0.7 for softmax and ≤ 1.0 for RFA",
+        "target ≤ 0.7 for softmax and ≤ 0.9 for RFA on one thread",
         surroundings.OneToken,
         ratio_cell,
         ["Mechanism"],

@@ -1,6 +1,7 @@
 """How each library makes arrays, finishes its work, differentiates and counts its memory."""
 
 import importlib
+import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,6 +20,12 @@ def require(name: str) -> Any:
         return importlib.import_module(name)
     except ImportError as error:
         raise NotImplementedError(f"{name} is not installed") from error
+
+
+def use_one_thread() -> None:
+    """In torch, and in our kernels on NumPy's arrays, for the rest of this process."""
+    os.environ["OMP_NUM_THREADS"] = "1"
+    require("torch").set_num_threads(1)
 
 
 class Library:

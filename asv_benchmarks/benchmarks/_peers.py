@@ -52,6 +52,8 @@ def onnxruntime_session(
     settings: dict[str, Any],
 ) -> Any:
     """For one of its own operators, on float32 arrays."""
+    if os.environ.get("ARRAYATTN_INSTRUCTION_SET"):
+        raise NotImplementedError("ONNX Runtime cannot be held to an instruction set")
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, at import
     runtime, onnx = require("onnxruntime"), require("onnx")
     runtime.disable_telemetry_events()  # for the Windows builds that ignore that variable

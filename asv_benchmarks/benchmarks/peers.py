@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import os
 import platform
 import shutil
 import subprocess
@@ -57,7 +58,7 @@ class AgainstPeers(Ratio):
     def setup(self, dtype: str, form: str, peer: str) -> None:
         softmax = Softmax(dtype, form)
         self.baseline = softmax.checked(PEERS[peer](softmax.tensors, softmax.causal))
-        self.work, self.limit = softmax.ours(), 0.95 if dtype == "float32" else 1.0
+        self.work, self.limit = softmax.ours(), 0.9 if dtype == "float32" else 1.0
 
 
 class TwoThreads(Ratio):
@@ -78,6 +79,8 @@ def multiply_adds(dtype: str) -> Callable[[int], float]:
     if compiler is None:
         raise NotImplementedError("there is no C compiler")
     native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+    if os.environ.get("ARRAYATTN_INSTRUCTION_SET") == "avx2":
+        native = "-march=haswell"
     flags = ["-O2", native, "-ffp-contract=fast", "-shared", "-fPIC"]
     with tempfile.TemporaryDirectory() as folder:
         source, library = Path(__file__).with_name("_peak.c"), str(Path(folder, "peak.so"))

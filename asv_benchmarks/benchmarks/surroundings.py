@@ -10,7 +10,7 @@ import numpy as np
 
 import arrayattn as aa
 
-from ._libraries import LIBRARIES, Array, Function, Library, Torch
+from ._libraries import LIBRARIES, Array, Function, Library, Torch, use_one_thread
 from ._measure import QUICK, Comparison, Work, interleave
 from ._ratio import Ratio
 from ._workloads import PASSES, Workload, assert_close, parameters, random_arrays
@@ -106,7 +106,9 @@ class OneToken(Ratio):
     calls, restarts = 8, 1 if QUICK else 101
 
     def setup(self, mechanism: str, name: str) -> None:
-        library, self.limit = LIBRARIES[name](), 0.7 if mechanism == "softmax" else 1.0
+        library, self.limit = LIBRARIES[name](), 0.7 if mechanism == "softmax" else 0.9
+        if mechanism == "rfa":
+            use_one_thread()
         (q,) = random_arrays(1, (1, self.heads, self.length + 1, self.width), seed=1)
         k, v = random_arrays(2, (1, self.key_heads, self.length + 1, self.width))
         function = getattr(aa, f"{mechanism}_attention")

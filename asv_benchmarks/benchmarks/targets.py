@@ -5,7 +5,7 @@ import math
 import operator
 from typing import Any, NamedTuple
 
-from ._libraries import Array, Torch
+from ._libraries import Array, Torch, use_one_thread
 from ._ratio import Ratio
 from ._workloads import MECHANISMS, PASSES, Shape, Workload, native_work, random_arrays, sdpa_work
 
@@ -17,17 +17,20 @@ class Target(NamedTuple):
     against: str
     limit: float
     damping: float = 0.05
+    one_thread: bool = False
 
 
 TARGETS = {
-    "rfa-32": Target("causal SC-RFA, damping 0.05", "rfa", (64, 4, 32, 16), "causal SDPA", 1.0),
+    "rfa-32": Target(
+        "causal SC-RFA on one thread", "rfa", (64, 4, 32, 16), "causal SDPA", 1.0, one_thread=True
+    ),
     "rfa-512": Target("causal SC-RFA, damping 0.05", "rfa", (4, 8, 512, 64), "causal SDPA", 1.0),
-    "rfa-2048": Target("causal SC-RFA, damping 0.05", "rfa", (1, 8, 2048, 64), "causal SDPA", 1.0),
+    "rfa-2048": Target("causal SC-RFA, damping 0.05", "rfa", (1, 8, 2048, 64), "causal SDPA", 0.65),
     "rfa-16384": Target(
         "causal SC-RFA, damping 5", "rfa", (1, 8, 16384, 64), "causal SDPA", 0.33, damping=5.0
     ),
-    "agf": Target("AGF, order 5", "agf", (8, 2, 4096, 32), "u·(kᵀ·v)", 2.0),
-    "rpc": Target("RPC, 4 iterations", "rpc", (32, 3, 197, 64), "four SDPA calls", 1.0),
+    "agf": Target("AGF, order 5", "agf", (8, 2, 4096, 32), "u·(kᵀ·v)", 1.2),
+    "rpc": Target("RPC, 4 iterations", "rpc", (32, 3, 197, 64), "four SDPA calls", 0.8),
     "softmax": Target("causal softmax", "softmax", (1, 8, 2048, 64), "causal SDPA", 0.9),
 }
 CPU_LIBRARIES = ["torch", "numpy"]
@@ -42,7 +45,9 @@ class Speed(Ratio):
     param_names = ("target", "library", "passes")
 
     def setup(self, name: str, library: str, passes: str) -> None:
-        _, mechanism, shape, against, _, damping = TARGETS[name]
+        _, mechanism, shape, against, _, damping, one_thread = TARGETS[name]
+        if one_thread:
+            use_one_thread()
         causal = against == "causal SDPA"
         if mechanism == "agf":
             self.baseline = native_work(Torch(), _two_matmuls, random_arrays(3, shape), passes)

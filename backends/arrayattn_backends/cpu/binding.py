@@ -47,7 +47,9 @@ class Binding:
         self._from_numpy = from_numpy
         self._threads = threads
         self._far_field = _far_field
-        self._set = extension.INSTRUCTION_SETS.index(_instruction_set) if _instruction_set else 0
+        self._set = extension.DEFAULT_SET
+        if _instruction_set:
+            self._set = extension.INSTRUCTION_SETS.index(_instruction_set)
 
     def _view(self, x: Array | None, dtype: Dtype) -> Array:
         if x is None:

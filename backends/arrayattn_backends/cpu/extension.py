@@ -20,8 +20,16 @@ else:
 
 __all__ = ["INSTRUCTION_SETS", "MISSING", "available", "describe", "native", "numpy_threads"]
 
-# Those that this processor runs, the best first.
+# Those that this processor runs, the best first, and the place of the one in use.
+DEFAULT_SET = 0
 INSTRUCTION_SETS = () if MISSING else native.instruction_sets()
+if (_best := os.environ.get("ARRAYATTN_INSTRUCTION_SET")) and not MISSING:
+    if _best not in INSTRUCTION_SETS:
+        raise ValueError(
+            f"ARRAYATTN_INSTRUCTION_SET is {_best!r}, but this processor runs "
+            + ", ".join(INSTRUCTION_SETS)
+        )
+    DEFAULT_SET = INSTRUCTION_SETS.index(_best)
 
 # The settings that NumPy's own matrix products obey, the most general first.
 _THREAD_VARIABLES = (
@@ -55,4 +63,6 @@ def describe() -> str:
     if MISSING:
         return MISSING
     threads = numpy_threads()
-    return f"{INSTRUCTION_SETS[0]}, {threads} thread{'s' * (threads > 1)} for NumPy arrays"
+    return (
+        f"{INSTRUCTION_SETS[DEFAULT_SET]}, {threads} thread{'s' * (threads > 1)} for NumPy arrays"
+    )
