@@ -139,9 +139,9 @@ void pull(const Frame<T>& frame, Index rows) {
 
 template <class Formula, class T>
 void run(const Frame<T>& frame, Stage stage, Index rows) {
-    static_assert(kRowsTogether % Wide<T>::kCount == 0);
     using V = Vec<T>;
-    if (stage == kLogit) return run_rows<Formula, Wide<T>, kLogit>(frame, rows);
+    static_assert(kRowsTogether == 4);
+    if (stage == kLogit) return run_rows<Formula, Two<Two<V>>, kLogit>(frame, rows);
     if (stage == kWeight) return run_rows<Formula, V, kWeight>(frame, rows);
     if (stage == kPull) return pull<Formula>(frame, rows);
     if (stage == kHeadStage) return run_rows<Formula, V, kHeadStage>(frame, rows);

@@ -78,7 +78,7 @@ public:
         tile.first_lane = lanes.begin, tile.end_lane = lanes.end;
     }
 
-    ARRAYATTN_LOOP void hide(Tile tile, Index lane, Matrix<T> logits) const {
+    ARRAYATTN_LOOP void hide(const Tile& tile, Index lane, Matrix<T> logits) const {
         typename Vec<T>::Words of_lane;
         for (int l = 0; l < kLanes<T>; ++l) of_lane[l] = Word<T>(1) << l;
         of_lane <<= lane % kStrip<T>;

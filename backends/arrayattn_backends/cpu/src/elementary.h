@@ -44,15 +44,41 @@ ARRAYATTN_INLINE Vec<T> low_bits_as_exponent(Vec<T> x) {
 }
 ARRAYATTN_LIFT(low_bits_as_exponent)
 
-// kRounder + bias + n, for the n that puts x / 2^n between the square roots of 1/2 and 2.
+// The bits of an integer n in the exponent's place, where x / 2^n is between the square roots of
+// 1/2 and 2.
 template <class T>
 ARRAYATTN_INLINE Vec<T> nearest_exponent(Vec<T> x) {
     using Words = typename Vec<T>::Words;
-    const Words carry = (Words)Vec<T>(1).raw - (Words)Vec<T>(0.7071067811865476).raw;
-    const Words biased = ((Words)x.raw + carry) >> kFractionBits<T>;
-    return (typename Vec<T>::Raw)(biased | (Words)Vec<T>(kRounder<T>).raw);
+    const Words moved = (Words)x.raw - (Words)Vec<T>(0.7071067811865476).raw;
+    return (typename Vec<T>::Raw)(moved & (~Word<T>(0) << kFractionBits<T>));
 }
 ARRAYATTN_LIFT(nearest_exponent)
+
+// From those bits, 2^-n.
+template <class T>
+ARRAYATTN_INLINE Vec<T> inverse_power(Vec<T> exponent) {
+    using Words = typename Vec<T>::Words;
+    return (typename Vec<T>::Raw)((Words)Vec<T>(1).raw - (Words)exponent.raw);
+}
+ARRAYATTN_LIFT(inverse_power)
+
+// From those bits, n in units of kExponentUnit.
+template <class T>
+constexpr double kExponentUnit = kIsDouble<T> ? 1 : 0x1p-23;
+template <class T>
+ARRAYATTN_INLINE Vec<T> exponent_as_number(Vec<T> exponent) {
+    using V = Vec<T>;
+    if constexpr (kIsDouble<T>) {  // few processors convert 64-bit integers
+        using Words = typename V::Words;
+        const Words biased = ((Words)exponent.raw + (Words)V(1).raw) >> kFractionBits<T>;
+        return V((typename V::Raw)(biased | (Words)V(kRounder<T>).raw)) -
+               V(kRounder<T> + kExponentBias<T>);
+    } else {
+        typedef std::int32_t Integers __attribute__((vector_size(kVectorBytes)));
+        return __builtin_convertvector((Integers)exponent.raw, typename V::Raw);
+    }
+}
+ARRAYATTN_LIFT(exponent_as_number)
 
 // For x <= 0, or a little above. Zero below the smallest normal number.
 template <class V, class T = typename V::Scalar>
@@ -72,18 +98,17 @@ ARRAYATTN_INLINE V exp_of(V x) {
 // log(x + Plus), without rounding that sum.
 template <int Plus, class V, class T = typename V::Scalar>
 ARRAYATTN_INLINE V log_of_sum(V x) {
-    const V shifted = nearest_exponent(Plus ? x + V(1) : x);
-    const V n = shifted - V(kRounder<T> + kExponentBias<T>);
-    const V scale = low_bits_as_exponent(V(kRounder<T> + kExponentBias<T>) - n);  // 2^-n
+    const V exponent = nearest_exponent(Plus ? x + V(1) : x);
+    const V n = exponent_as_number(exponent), scale = inverse_power(exponent);
+    const V ln2(kLn2 * kExponentUnit<T>);
     const V f = x * scale + (Plus ? scale - V(1) : V(-1));
     if constexpr (kIsDouble<T>) {
         const V s = f / (f + V(2));
-        return n * V(kLn2) + s * polynomial(s * s, 2, 2. / 3, 2. / 5, 2. / 7, 2. / 9, 2. / 11,
-                                            2. / 13, 2. / 15, 2. / 17, 2. / 19, 2. / 21);
+        return n * ln2 + s * polynomial(s * s, 2, 2. / 3, 2. / 5, 2. / 7, 2. / 9, 2. / 11, 2. / 13,
+                                        2. / 15, 2. / 17, 2. / 19, 2. / 21);
     } else {
-        return n * V(kLn2) + f * polynomial(f, 1, -0.499999916, 0.333339503, -0.250017557,
-                                            0.199620684, -0.165704947, 0.149180027, -0.143076431,
-                                            0.0873491276);
+        return n * ln2 + f * polynomial(f, 1, -0.499999916, 0.333339503, -0.250017557, 0.199620684,
+                                        -0.165704947, 0.149180027, -0.143076431, 0.0873491276);
     }
 }
 

@@ -78,7 +78,7 @@ private:
             const Matrix<T> cotangent = read_cotangent(first, count);
             match_values(cotangent, count, gradient_);
             queries_.backward(first, count, gradient_);
-            add_queries(d_part, queries_.left, cotangent, count, queries_.next_q());
+            add_queries(d_part, queries_.left, cotangent, count);
             add_rows(gradient_, count, d_part.total);
         }
         queries_.add_theta_gradient(run_number_);
@@ -89,7 +89,7 @@ private:
         for (Index first = span.begin; first < span.end; first += kChunk) {
             keys_.read(item_, key_head_, first, span.end);
             keys_.weigh(summary_.peak);
-            match_values(keys_.v, keys_.count, gradient_, next_chunk(keys_.k, keys_.width));
+            match_values(keys_.v, keys_.count, gradient_);
             write_key_gradient();
             write_value_gradient();
         }
@@ -113,15 +113,15 @@ private:
     }
 
     // to[i][d] = rows[i].values[d], for the sums last transposed
-    void match_values(Matrix<T> rows, Index count, Matrix<T> to, Ahead also = {}) const {
+    void match_values(Matrix<T> rows, Index count, Matrix<T> to) const {
         multiply(to, plain(rows), columns_, count, call_.shape.value_width, keys_.width, Into::kSet,
-                 next_chunk(rows, keys_.value_width), also);
+                 next_chunk(rows, keys_.value_width));
     }
 
-    void add_queries(const Sums<T>& d_summary, Matrix<T> left, Matrix<T> cotangent, Index count,
-                     Ahead also = {}) const {
+    void add_queries(const Sums<T>& d_summary, Matrix<T> left, Matrix<T> cotangent,
+                     Index count) const {
         multiply(d_summary.values, transposed(left), cotangent, call_.shape.width, count,
-                 keys_.value_width, Into::kAdd, also);
+                 keys_.value_width, Into::kAdd);
     }
 
     // The weights' gradient is the sum of `gradient_` and that of the totals.

@@ -105,8 +105,7 @@ private:
             queries_.forward(first, count);
             writer_.write(out, first, count, [&](Matrix<T> to) {
                 multiply(to, plain(queries_.left), summary_.values, count, call_.shape.width,
-                         keys_.value_width, Into::kSet, queries_.next_q(),
-                         next_chunk(to, keys_.value_width));
+                         keys_.value_width, Into::kSet, next_chunk(to, keys_.value_width));
             });
         }
     }

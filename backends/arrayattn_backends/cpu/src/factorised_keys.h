@@ -28,10 +28,11 @@ ARRAYATTN_INLINE void sweep_matrix(Index rows, Index width, Step step) {
     });
 }
 
-// The chunk after x, which is the next to be read or written if x lies in place.
+// A chunk that is soon to be read or written, if x lies in place. The very next would come too
+// late.
 template <class T>
 ARRAYATTN_INLINE Ahead next_chunk(Matrix<T> x, Index width) {
-    return ahead(x.from(kChunk), kChunk, width);
+    return ahead(x.from(2 * kChunk), kChunk, width);
 }
 
 // A bit for each masked token of a chunk.
@@ -190,12 +191,13 @@ public:
     }
 
     ARRAYATTN_LOOP void weigh(const T* under) const {
-        const Matrix<T> from = logits_, to = weights;
+        const Matrix<T> from = logits_, to = weights, soon = k.from(2 * kChunk);
         for (Index c = 0; c < width; c += kLanes<T>) {
             const Vec<T> top = load(under + c);
             Vec<T> sum(0);
             sweep<Wide<T>>(0, count, [&](auto v, Index i) {
                 using V = decltype(v);
+                soon.template prefetch<V>(i, c);
                 const V weight = exp_of(from.template get<V>(i, c) - V(top));
                 to.set(i, c, weight);
                 sum = sum + fold<Sum>(weight);
@@ -208,7 +210,7 @@ public:
         for (Index c = 0; c < width; c += kLanes<T>)
             add_to(summary.total + c, load(weight_total_ + c));
         multiply(summary.values, transposed(weights), v, call_.shape.width, count, value_width,
-                 Into::kAdd, next_chunk(k, width), next_chunk(v, value_width));
+                 Into::kAdd, next_chunk(v, value_width));
     }
 
 private:
@@ -225,8 +227,11 @@ private:
         for (Index c = 0; c < width; c += kLanes<T>) {
             Vec<T> top = load(before + c);
             // Key by key, because a fold could let one NaN hide its neighbours.
-            for (Index i = 0; i < count; ++i) top = larger(load(from[i] + c), top);
-            store(peak + c, top);
+            Vec<T> other = top;
+            for (Index i = 0, j = count - 1; i <= j; ++i, --j) {
+                top = larger(load(from[i] + c), top), other = larger(load(from[j] + c), other);
+            }
+            store(peak + c, larger(other, top));
         }
     }
 

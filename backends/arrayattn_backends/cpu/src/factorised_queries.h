@@ -74,8 +74,6 @@ public:
         });
     }
 
-    Ahead next_q() const { return next_chunk(q_, width_); }
-
     void add_theta_gradient(Index run) const {
         for (Index n = 0; call_.s.data && n <= call_.order; ++n) {
             (&element<T>(call_.d_theta, run, item_, head_))[n] += d_theta_[n];
@@ -94,11 +92,12 @@ private:
 
     // powers = exp(x - its row's maximum)
     ARRAYATTN_LOOP void exponentiate(Matrix<T> x) {
-        const Matrix<T> to = powers_;
+        const Matrix<T> to = powers_, soon = q_.from(2 * kChunk);
         T top[kChunk];
         reduce_rows<Maximum>(x, count_, width_, top);
         sweep_matrix<Wide<T>>(count_, width_, [&](auto v, Index i, Index c) {
             using V = decltype(v);
+            soon.template prefetch<V>(i, c);
             to.set(i, c, exp_of(x.template get<V>(i, c) - broadcast<V>(top, i)));
         });
     }
@@ -118,13 +117,22 @@ private:
 
     ARRAYATTN_LOOP void filter_left() {
         feature_softmax();
-        const Matrix<T> s = s_, powers = powers_, per_total = per_total_, to = left;
-        sweep_matrix<Wide<T>>(count_, width_, [&](auto v, Index i, Index c) {
+        const Matrix<T> s = s_, powers = powers_, to = left;
+        const T* const per_total = per_total_.data;
+        // In one pass, the chain of dependent operations would be too long to overlap with the
+        // next.
+        sweep_matrix<Two<Two<Vec<T>>>>(count_, width_, [&](auto v, Index i, Index c) {
             using V = decltype(v);
-            const V softmax = powers.template get<V>(i, c) * broadcast<V>(per_row_, i);
             s.template prefetch<V>(i + kChunk, c);
-            const V gain = series(terms_, call_.order, Sigmoid<V>(s.template get<V>(i, c)).value);
-            to.set(i, c, softmax * per_total.template get<V>(i, c) * gain);
+            to.set(i, c, Sigmoid<V>(s.template get<V>(i, c)).value);
+        });
+        const Term<T>* const terms = terms_;
+        const Index order = call_.order;
+        sweep_matrix<Two<Two<Vec<T>>>>(count_, width_, [&](auto v, Index i, Index c) {
+            using V = decltype(v);
+            const V gain = series(terms, order, to.template get<V>(i, c));
+            const V softmax = powers.template get<V>(i, c) * broadcast<V>(per_row_, i);
+            to.set(i, c, softmax * V(load(per_total + c)) * gain);
         });
     }
 

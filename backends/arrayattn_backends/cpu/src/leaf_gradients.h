@@ -61,7 +61,7 @@ public:
     }
 
     // After the rule has pulled the vector of queries at `lane`.
-    ARRAYATTN_LOOP void add_column(Tile tile, Index lane) const {
+    ARRAYATTN_LOOP void add_column(const Tile& tile, Index lane) const {
         const Index keys = tile.keys(), *const position = head_.position + tile.begin;
         for (const Leaf& x : *this) {
             const Matrix<T> found = rule_.rows(kGradients, x.number), vectors = x.vectors;
@@ -170,7 +170,7 @@ private:
         }
     }
 
-    __attribute__((noinline)) void add_dense(const Array& to, Tile tile, Index lane,
+    __attribute__((noinline)) void add_dense(const Array& to, const Tile& tile, Index lane,
                                              Matrix<T> found) const {
         const Index queries = smaller(block_.count - lane, kLanes<T>);
         const Index* const position = head_.position + tile.begin;

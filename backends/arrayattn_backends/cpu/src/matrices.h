@@ -185,6 +185,14 @@ struct Ahead {
     Index bytes;
 };
 
+// Little by little, which overlaps the wait with the arithmetic.
+ARRAYATTN_INLINE void fetch_some(Ahead& x, int lines) {
+    if (x.bytes <= 0) return;
+    ARRAYATTN_UNROLL
+    for (int i = 0; i < lines; ++i) __builtin_prefetch(x.next + 64 * i);
+    x = {x.next + 64 * lines, x.bytes - 64 * lines};
+}
+
 // Rows with gaps between them are left to the processor's own guesses.
 template <class T>
 ARRAYATTN_INLINE Ahead ahead(Matrix<T> x, Index rows, Index width) {
@@ -263,15 +271,21 @@ ARRAYATTN_INLINE void multiply_tile(Product<T>& p, Index row, Index column) {
 
 constexpr int tile_rows(int vectors) { return vectors * 8 <= kRegisters * 3 / 4 ? 8 : 6; }
 
+// Two narrow rows have too few sums to keep the processor busy, so 6 + 2 rows go as 4 + 4.
+constexpr Index full_tiles(Index rows, int vectors) {
+    const int each = tile_rows(vectors);
+    return rows / each - (each == 6 && vectors <= 2 && rows > 6 && rows % 6 == 2);
+}
+
 template <class Step, int Vectors, class T>
 ARRAYATTN_INLINE void multiply_panel(Product<T>& p, Index column) {
     constexpr int kRows = tile_rows(Vectors);
+    const Index end = full_tiles(p.rows, Vectors) * kRows;
     Index row = 0;
     if (p.ahead[0].bytes || p.ahead[1].bytes) {
-        for (; row + kRows <= p.rows; row += kRows)
-            multiply_tile<Step, kRows, Vectors, true>(p, row, column);
+        for (; row < end; row += kRows) multiply_tile<Step, kRows, Vectors, true>(p, row, column);
     }
-    for (; row + kRows <= p.rows; row += kRows) multiply_tile<Step, kRows, Vectors>(p, row, column);
+    for (; row < end; row += kRows) multiply_tile<Step, kRows, Vectors>(p, row, column);
     for (; row + 4 <= p.rows; row += 4) multiply_tile<Step, 4, Vectors>(p, row, column);
     for (; row + 2 <= p.rows; row += 2) multiply_tile<Step, 2, Vectors>(p, row, column);
     if (row < p.rows) multiply_tile<Step, 1, Vectors>(p, row, column);
@@ -289,19 +303,19 @@ struct MultiplyAdd {
     }
 };
 
-// c (rows, columns) = a (rows, depth) b (depth, columns), plus c as `into` says: not at all, as it
-// is, or times `rescale`, which has a factor for each column. Columns are whole vectors; depth > 0.
-template <class Step = MultiplyAdd, class T>
-void multiply(Matrix<T> c, Factor<T> a, Matrix<T> b, Index rows, Index depth, Index columns,
-              Into into = Into::kSet, Ahead first = {}, Ahead second = {},
-              const T* rescale = nullptr) {
+template <class Step, class T>
+__attribute__((noinline)) void multiply_panels(Product<T>& p, Index columns) {
     constexpr int kPanel = kRegisters / 8;
-    Product<T> p{c, a, b, rows, depth, into, rescale, {first, second}};
-    if (first.bytes || second.bytes) {
+    if (p.ahead[0].bytes || p.ahead[1].bytes) {
         const Index panels = columns / kLanes<T> / kPanel, rest = columns / kLanes<T> % kPanel;
         const Index tiles =
-            panels * (rows / tile_rows(kPanel)) + (rest ? rows / tile_rows(rest) : 0);
-        for (Ahead& stream : p.ahead) stream.bytes /= larger(tiles * depth, 1);
+            panels * full_tiles(p.rows, kPanel) + (rest ? full_tiles(p.rows, rest) : 0);
+        const Index steps = larger(tiles * p.depth, 1);
+        for (Ahead& stream : p.ahead) {
+            // Asking for an address that is not mapped would search the page tables every time.
+            if (stream.bytes == 0) stream.next = reinterpret_cast<const char*>(&p);
+            stream.bytes = (stream.bytes + steps - 1) / steps;
+        }
     }
     Index column = 0;
     for (; column + kPanel * kLanes<T> <= columns; column += kPanel * kLanes<T>) {
@@ -313,6 +327,17 @@ void multiply(Matrix<T> c, Factor<T> a, Matrix<T> b, Index rows, Index depth, In
         if (vectors == 2) Step::template panel<2>(p, column);
         if (vectors == 3) Step::template panel<3>(p, column);
     }
+}
+
+// c (rows, columns) = a (rows, depth) b (depth, columns), plus c as `into` says: not at all, as it
+// is, or times `rescale`, which has a factor for each column. Columns are whole vectors; depth > 0.
+// It is inlined because a copy of a record that was just written stalls the processor.
+template <class Step = MultiplyAdd, class T>
+ARRAYATTN_INLINE void multiply(Matrix<T> c, Factor<T> a, Matrix<T> b, Index rows, Index depth,
+                               Index columns, Into into = Into::kSet, Ahead first = {},
+                               Ahead second = {}, const T* rescale = nullptr) {
+    Product<T> p{c, a, b, rows, depth, into, rescale, {first, second}};
+    multiply_panels<Step>(p, columns);
 }
 
 // Runs tasks [0, count) on threads that each make one Worker(shared, scratch).

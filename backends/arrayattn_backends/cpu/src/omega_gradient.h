@@ -51,7 +51,7 @@ public:
 
     // For a tile's keys or values x. Also adds the block's share to d_x, which is the sum over its
     // queries of `factors` times `rows`.
-    void add_keys(Tile tile, Matrix<T> d_x, Matrix<T> x, Matrix<T> factors,
+    void add_keys(const Tile& tile, Matrix<T> d_x, Matrix<T> x, Matrix<T> factors,
                   const Tokens<T>& rows) const {
         const Index keys = tile.keys();
         const Products<T>& products = block_.products;

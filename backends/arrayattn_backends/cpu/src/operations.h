@@ -128,7 +128,16 @@ ARRAYATTN_INLINE Ints<T> bitwise_invert(Ints<T> x) {
 template <class T>
 ARRAYATTN_INLINE Vec<T> to_float(Ints<T> x) {
     return narrowed<T>([&](Index lane) -> Vec<double> {
-        return __builtin_convertvector(x.parts[lane / kLanes<double>], Vec<double>::Raw);
+        using V = Vec<double>;
+#if defined(__x86_64__) && !defined(__AVX512F__)
+        // There is no such instruction, so each half becomes the last bits of a large number.
+        const V::Words bits = x.words(lane / kLanes<double>);
+        const V low = (V::Raw)((bits & 0xffffffffu) | (V::Words)V(0x1p52).raw);
+        const V high = (V::Raw)((bits >> 32) ^ (V::Words)V(0x1p84 + 0x1p63).raw);
+        return (high - V(0x1p84 + 0x1p63 + 0x1p52)) + low;
+#else
+        return __builtin_convertvector(x.parts[lane / kLanes<double>], V::Raw);
+#endif
     });
 }
 template <class T>

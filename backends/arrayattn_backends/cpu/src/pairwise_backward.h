@@ -32,7 +32,7 @@ public:
           d_omega_(head_, block_, scratch) {}
 
     void run(Index claim) {
-        for_each_task<T>(plan_, claim, [&](Index number) { run_task(number); });
+        head_.for_each_task(plan_, claim, [&](Index number) { run_task(number); });
     }
 
 private:
@@ -74,6 +74,7 @@ private:
             if (wants_omega_) d_omega_.start_block();
             read_statistics();
             read_cotangent();
+            head_.fetcher.step();
             pull_block();
             write_queries();
             if (wants_omega_ && !d_omega_.finish_block()) return false;
@@ -84,7 +85,7 @@ private:
     void read_statistics() {
         // Going forward, few queries were summed in another order, and so to other logits.
         if (has_few_queries<T>(call_) && call_.program->softmax) {
-            scores_.stream_softmax([](Tile) {});
+            scores_.stream_softmax([](const Tile&) {});
         } else {
             read_lanes(call_.peak, block_.peak), read_lanes(call_.total, block_.total);
         }
@@ -156,7 +157,7 @@ private:
             far.run(kPull, 1);
             leaves_.add_far(far, lane);
         });
-        block_.for_each_tile([&](Tile tile) {
+        block_.for_each_tile([&](const Tile& tile) {
             if (needs_flows) block_.products.dots(tile, head_.v, d_out_, flows_);
             scores_.start_tile(tile);
             for (Index lane = tile.first_lane; lane < tile.end_lane; lane += kLanes<T>)
@@ -170,8 +171,9 @@ private:
     }
 
     // Turns dots into weights, and flows into the dots' gradients, for the queries at `lane`.
-    ARRAYATTN_LOOP void pull(Tile tile, Index lane) {
+    ARRAYATTN_LOOP void pull(const Tile& tile, Index lane) {
         Rule<T>& rule = head_.rule;
+        head_.fetcher.step();
         const Matrix<T> logits = scores_.logits(tile, lane), shares = rule.rows(kShares);
         const Vec<T> peak = load(block_.peak + lane), per_total = load(per_total_ + lane);
         const Matrix<T> weights = block_.scores.from(0, lane), flows = flows_.from(0, lane);
@@ -193,7 +195,7 @@ private:
         if (leaves_.any) leaves_.add_column(tile, lane);
     }
 
-    __attribute__((noinline)) void share_with_care(Tile tile, Index lane, Matrix<T> logits,
+    __attribute__((noinline)) void share_with_care(const Tile& tile, Index lane, Matrix<T> logits,
                                                    Matrix<T> shares, Matrix<T> flows) const {
         const Vec<T> peak = load(block_.peak + lane), per_total = load(per_total_ + lane);
         for (Index i = 0; i < tile.keys(); ++i) {
@@ -209,7 +211,7 @@ private:
     }
 
     // Without a softmax, only its weight tells whether a pair counts.
-    __attribute__((noinline)) void spoil_weights(Tile tile, Index lane, Matrix<T> weights,
+    __attribute__((noinline)) void spoil_weights(const Tile& tile, Index lane, Matrix<T> weights,
                                                  Matrix<T> d_dots) const {
         for (Index l = 0; l < kLanes<T>; ++l) {
             for (Index i = 0; rows_[lane + l] == Row::kSpoiled && i < tile.keys(); ++i) {
@@ -218,8 +220,9 @@ private:
         }
     }
 
-    void add_to_keys(Tile tile, Matrix<T> d_x, const Tokens<T>& x, Matrix<T> factors,
+    void add_to_keys(const Tile& tile, Matrix<T> d_x, const Tokens<T>& x, Matrix<T> factors,
                      const Tokens<T>& queries, bool rotated) {
+        head_.fetcher.step();
         d_x = d_x.from(tile.begin);
         if (rotated && wants_omega_) {
             return d_omega_.add_keys(tile, d_x, x.rows.from(tile.begin), factors, queries);
@@ -228,13 +231,14 @@ private:
     }
 
     void write_queries() {
+        head_.fetcher.step();
         transpose(d_q_columns_, head_.width, block_.lanes, d_q_);
         if (wants_omega_) d_omega_.add_queries(d_q_, block_.q.rows);
         leaves_.finish_block(d_q_);
         if (!call_.d_q.data) return;
         clear_empty_rows(d_q_);
         write_rows(d_q_, block_.count, InOrder{block_.begin}, head_.query_turning(),
-                   Always{block_.early_scale}, head_.like_q(call_.d_q));
+                   Always<T>{block_.early_scale}, head_.like_q(call_.d_q));
     }
 
     // Those of queries that see no key, whatever they hold.
@@ -258,15 +262,19 @@ private:
         head_.template for_each_chunk<kBlock<T>>([&](Span some) {
             const Index first = some.begin, count = some.end - first;
             const Listed at{head_.position + first};
-            for (Index j = 0; j < count; ++j) clear_up_to(at(j));
+            if (at(0) <= written && at(count - 1) - at(0) == count - 1) {
+                written = larger(written, at(count - 1) + 1);
+            } else {
+                for (Index j = 0; j < count; ++j) clear_up_to(at(j));
+            }
             leaves_.finish_keys(first, count, needs_k_ ? d_k_ : Matrix<T>{});
             if (call_.d_k.data) {
-                write_rows(d_k_.from(first), count, at, head_.key_turning(), Always{1},
+                write_rows(d_k_.from(first), count, at, head_.key_turning(), Always<T>{1},
                            head_.like_q(call_.d_k), first_new);
             }
             if (call_.d_v.data) {
                 write_rows(d_v_.from(first), count, at, head_.key_turning(call_.rotate_values),
-                           Always{1}, head_.like_out(call_.d_v), first_new);
+                           Always<T>{1}, head_.like_out(call_.d_v), first_new);
             }
         });
         clear_up_to(end_of_sight(call_, head_.item, head_.end));
@@ -276,11 +284,6 @@ private:
         if (call_.d_k.data) head_.like_q(call_.d_k).as_matrix().from(position).clear(count);
         if (call_.d_v.data) head_.like_out(call_.d_v).as_matrix().from(position).clear(count);
     }
-
-    struct Always {
-        T factor;
-        T operator()(Index) const { return factor; }
-    };
 
     const PairwisePlan& plan_;
     const PairwiseCall& call_;

@@ -44,7 +44,9 @@ public:
         if (left > kBlock<T> && left <= kBlock<T> + kStrip<T>) count -= kStrip<T>;
         lanes = padded<T>(count);
         read_queries();
-        measure_strips();
+        head_.fetch_block(begin, begin + count);
+        if (measured_ranges_ != head_.ranges_found || measured_begin_ != first) measure_strips();
+        measured_ranges_ = head_.ranges_found, measured_begin_ = first;
         if (!head_.call.mask.data) return;
         const Span window = head_.windows(begin, begin + count), hull = runs_.hull;
         mask_.read(begin, count, {larger(window.begin, hull.begin), smaller(window.end, hull.end)});
@@ -87,6 +89,7 @@ public:
             if (tile.end_lane > 0 && head_.call.mask.data) mask_.narrow(tile);
             if (tile.end_lane > 0) {
                 tile.end_query = smaller(tile.end_lane, count);
+                head_.fetcher.step();
                 products.dots(tile, head_.k, q, scores);
                 scale_late(tile, scores);
                 visit(tile);
@@ -95,14 +98,14 @@ public:
         }
     }
 
-    void scale_late(Tile tile, Matrix<T> x) const {
+    void scale_late(const Tile& tile, Matrix<T> x) const {
         for (Index i = 0; late_scale != 1 && i < tile.keys(); ++i) {
             scale_row(x[i] + tile.first_lane, tile.lanes(), late_scale);
         }
     }
 
     // Puts minus infinity where the vector of queries at `lane` may not see a key.
-    ARRAYATTN_INLINE void hide(Tile tile, Index lane, Matrix<T> logits) const {
+    ARRAYATTN_INLINE void hide(const Tile& tile, Index lane, Matrix<T> logits) const {
         if (tile.masked_strips >> lane / kStrip<T> & 1) mask_.hide(tile, lane, logits);
         const Strip& strip = strips_[lane / kStrip<T>];
         if (tile.begin >= strip.all.begin && tile.end <= strip.all.end) return;
@@ -195,6 +198,7 @@ private:
     Head<T>& head_;
     DenseMask<T> mask_;
     LiveRuns runs_;
+    Index measured_ranges_ = 0, measured_begin_ = 0;
     Strip strips_[kStrips<T>];
     alignas(64) Word<T> first_key_[kBlock<T>], key_count_[kBlock<T>];
 };

@@ -18,7 +18,7 @@ public:
           out_columns_(take_matrix<T>(scratch, head_.value_width, kBlock<T>)) {}
 
     void run(Index claim) {
-        for_each_task<T>(plan_, claim, [&](Index number) {
+        head_.for_each_task(plan_, claim, [&](Index number) {
             for_each_piece(head_.call, plan_.tasks[number], [&](const Piece& piece) {
                 head_.take_piece(piece);
                 for (Index first = piece.begin; first < piece.end; first += block_.count)
@@ -31,11 +31,12 @@ private:
     void attend(Index first) {
         block_.start(first);
         out_columns_.clear(head_.value_width);
-        scores_.stream_softmax([&](Tile tile) {
+        scores_.stream_softmax([&](const Tile& tile) {
             block_.products.sum_over_keys(tile, block_.scores, head_.v, out_columns_,
                                           block_.rescale);
         });
         transpose(out_columns_, head_.value_width, block_.lanes, out_);
+        head_.fetcher.step();
         head_.write_outputs(first, block_.count, out_, block_.peak, block_.total);
     }
 

@@ -23,6 +23,7 @@ public:
     Word<T>*const first_key, *const key_count;
     T* const far_count;
     bool has_far_keys;
+    Index ranges_found = 0;  // how many times those have changed
 
     // By key number. Only keys in [begin_key, end_key) are seen, and only live chunks are packed.
     Index begin_key, end_key;
@@ -62,7 +63,7 @@ public:
     }
 
     double key_time(Index j) const { return this->time_at(position[j]); }
-    bool has_gaps(Tile tile) const {
+    bool has_gaps(const Tile& tile) const {
         return position[tile.end - 1] - position[tile.begin] != tile.keys() - 1;
     }
 
@@ -92,10 +93,16 @@ public:
     }
 
     void take_piece(const Piece& piece) {
+        // Short heads would otherwise spend a tenth of their time on finding the same ranges.
+        const bool is_like_last = has_plain_ranges_ && piece.begin == begin && piece.end == end &&
+                                  piece.start == this->start && piece.first == this->first &&
+                                  piece.stop == this->stop;
         this->look_at(piece);
         rule.set_head(piece.item, piece.head);
-        number_keys();
-        find_ranges(call.far_program ? cutoff() : -1);
+        if (!is_like_last) number_keys();
+        const double far = call.far_program ? cutoff() : -1;
+        if (!is_like_last || far >= 0) find_ranges(far), ++ranges_found;
+        has_plain_ranges_ = !(far >= 0) && !call.key_mask.data && !call.live.starts;
         offsets = {0, 0};
         if (begin_key == end_key) return;
         if (call.live.starts) mark_chunks();
@@ -111,6 +118,7 @@ private:
     T *const key_norm2_, *const spare_rows_;
     Span positions_;  // in this piece's windows
     Index allowed_, tabled_head_ = -1;
+    bool has_plain_ranges_ = false;  // which follow from the piece's positions alone
 
     void number_keys() {
         const Span span = positions_ = this->windows(begin, end);
@@ -216,6 +224,7 @@ private:
             read_rows(keys, count, at, this->key_turning(), T(1), k.rows.from(some.begin));
             read_rows(values, count, at, this->key_turning(call.rotate_values), T(1),
                       v.rows.from(some.begin));
+            this->fetcher.step();
             if (call.omega.data) k.round(some);
             if (call.rotate_values) v.round(some);
             if (!are_finite(some.begin, count)) clear_spoiled(some);

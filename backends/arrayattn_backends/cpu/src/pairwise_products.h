@@ -149,7 +149,8 @@ public:
         : paired_(uses_pairs<T>(call)),
           pairs_(take_matrix<T>(scratch, paired_ ? kTileKeys / 2 + 1 : 0, kBlock<T>)) {}
 
-    void dots(Tile tile, const Tokens<T>& keys, const Tokens<T>& queries, Matrix<T> factors) const {
+    void dots(const Tile& tile, const Tokens<T>& keys, const Tokens<T>& queries,
+              Matrix<T> factors) const {
         const Matrix<T> to = factors.from(0, tile.first_lane);
         const Matrix<T> columns = queries.columns.from(0, tile.first_lane);
         if constexpr (kMayPair<T>) {
@@ -163,8 +164,8 @@ public:
     }
 
     // Adds to `columns`, which has one for each query, after multiplying them by any `rescale`.
-    void sum_over_keys(Tile tile, Matrix<T> factors, const Tokens<T>& keys, Matrix<T> columns,
-                       const T* rescale = nullptr) const {
+    void sum_over_keys(const Tile& tile, Matrix<T> factors, const Tokens<T>& keys,
+                       Matrix<T> columns, const T* rescale = nullptr) const {
         const Index lane = tile.first_lane;
         const Into into = rescale ? Into::kRescale : Into::kAdd;
         factors = factors.from(0, lane), columns = columns.from(0, lane);
@@ -183,8 +184,9 @@ public:
     }
 
     // `rows` has one for each of the tile's keys.
-    void sum_over_queries(Tile tile, Matrix<T> factors, const Tokens<T>& queries, Matrix<T> rows,
-                          Into into, Ahead first = {}, Ahead second = {}) const {
+    void sum_over_queries(const Tile& tile, Matrix<T> factors, const Tokens<T>& queries,
+                          Matrix<T> rows, Into into, const Ahead& first = {},
+                          const Ahead& second = {}) const {
         const Index lane = tile.first_lane, count = tile.end_query - lane;
         factors = factors.from(0, lane);
         if constexpr (kMayPair<T>) {

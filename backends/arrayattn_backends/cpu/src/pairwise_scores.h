@@ -60,11 +60,12 @@ public:
             store(block_.peak + lane, select(Vec<T>(0) < count, logit, Vec<T>(kLowest<T>)));
             store(block_.total + lane, count);
         });
-        block_.for_each_tile([&](Tile tile) {
+        block_.for_each_tile([&](const Tile& tile) {
             start_tile(tile);
             for (Index lane = tile.first_lane; lane < tile.end_lane; lane += kLanes<T>) {
                 weigh(tile, lane);
             }
+            head_.fetcher.step();
             use(tile);
         });
     }
@@ -86,7 +87,7 @@ public:
     }
 
     // Gives every lane the terms of the tile's keys, and brings those of its lags near.
-    ARRAYATTN_LOOP void start_tile(Tile tile) {
+    ARRAYATTN_LOOP void start_tile(const Tile& tile) {
         const Bank<T> from = head_.key_terms, to = rule_.own(kKey);
         for (int slot = 0; slot < program_.sizes.floats[kKey]; ++slot) {
             const T* const terms = from.floats + slot * from.stride + tile.begin;
@@ -109,7 +110,7 @@ public:
 
     // Both passes get their logits here, bit for bit. If a logit is large, the least difference
     // would change its weight.
-    ARRAYATTN_INLINE Matrix<T> logits(Tile tile, Index lane) {
+    ARRAYATTN_INLINE Matrix<T> logits(const Tile& tile, Index lane) {
         Matrix<T> found = block_.scores.from(0, lane);
         rule_.use(kDots, found), rule_.use_lane(lane);
         if (rule_.has_terms(kLag)) give_lags(tile, lane);
@@ -121,7 +122,8 @@ public:
     }
 
     // Multiplies by dropout's factors, and leaves them in `kept` if that is given.
-    ARRAYATTN_LOOP void drop(Tile tile, Index lane, Matrix<T> x, Vec<T>* kept = nullptr) const {
+    ARRAYATTN_LOOP void drop(const Tile& tile, Index lane, Matrix<T> x,
+                             Vec<T>* kept = nullptr) const {
         const Dropout<T> dropout(head_);
         const std::uint32_t* const of_keys = head_.key_hashes + tile.begin;
         for (Index i = 0; i < tile.keys(); ++i) {
@@ -136,7 +138,8 @@ private:
 
     // One step of the streaming softmax. The dots become weights, and `rescale` says what the
     // output so far is worth under the new peak.
-    ARRAYATTN_LOOP void weigh(Tile tile, Index lane) {
+    ARRAYATTN_LOOP void weigh(const Tile& tile, Index lane) {
+        head_.fetcher.step();
         const Matrix<T> found = logits(tile, lane), weights = block_.scores.from(0, lane);
         if (head_.has_spoiled_keys && program_.softmax) spoil(tile, lane, found, -kInfinity);
         const Vec<T> old_peak = load(block_.peak + lane),
@@ -153,7 +156,7 @@ private:
     }
 
     // Gives a total of NaN to the queries for which a spoiled key's entry is not `hidden`.
-    __attribute__((noinline)) void spoil(Tile tile, Index lane, Matrix<T> x, T hidden) {
+    __attribute__((noinline)) void spoil(const Tile& tile, Index lane, Matrix<T> x, T hidden) {
         for (Index i = 0; i < tile.keys(); ++i) {
             for (Index l = 0; head_.is_spoiled[tile.begin + i] && l < kLanes<T>; ++l) {
                 if (x[i][l] != hidden) block_.total[lane + l] = kNan;
@@ -163,7 +166,7 @@ private:
 
     // From one key to the next the lags of a vector of queries move by one place, unless keys are
     // missing in between.
-    ARRAYATTN_INLINE void give_lags(Tile tile, Index lane) {
+    ARRAYATTN_INLINE void give_lags(const Tile& tile, Index lane) {
         if (!head_.has_gaps(tile)) {
             const Index first = kRowsTogether + tile.keys() - 1 + lane - tile.first_lane;
             return rule_.use(kLag, shifted(rule_.own(kLag), first, -1));
@@ -191,7 +194,7 @@ private:
         }
     }
 
-    ARRAYATTN_LOOP void give_time_lags(Tile tile, Index lane) const {
+    ARRAYATTN_LOOP void give_time_lags(const Tile& tile, Index lane) const {
         const Vec<T> high = load(block_.times.high + lane), low = load(block_.times.low + lane);
         const SplitTimes<T> keys = head_.key_times;
         const Matrix<T> lags = rule_.rows(kGiven);
@@ -200,7 +203,7 @@ private:
         }
     }
 
-    __attribute__((noinline)) void give_pair_operands(Tile tile, Index lane) const {
+    __attribute__((noinline)) void give_pair_operands(const Tile& tile, Index lane) const {
         const Index* const position = head_.position + tile.begin;
         for (int place = 0; place < program_.operand_count; ++place) {
             const auto [kind, type] = program_.operands[place];
@@ -220,7 +223,8 @@ private:
     }
 
     // Each query's row is a stream of its own, which is more than the processor follows by itself.
-    ARRAYATTN_LOOP void transpose_pairs(const Array& x, Tile tile, Index lane, Matrix<T> to) const {
+    ARRAYATTN_LOOP void transpose_pairs(const Array& x, const Tile& tile, Index lane,
+                                        Matrix<T> to) const {
         const T* const start = &element<T>(x, head_.item, head_.head) + head_.position[tile.begin];
         for (Index i = 0; i < tile.keys(); i += kLanes<T>) {
             Vec<T> square[kLanes<T>];

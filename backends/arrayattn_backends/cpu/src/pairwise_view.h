@@ -1,6 +1,7 @@
 // One piece of a pairwise call: where its tokens stand, and where its arrays are.
 #pragma once
 
+#include "fetcher.h"
 #include "rotation.h"
 #include "rule.h"
 
@@ -18,36 +19,6 @@ void for_each_piece(const PairwiseCall& call, const PairwiseTask& task, Use use)
     }
 }
 
-// Short heads follow each other too closely for the processor to see what they will read.
-template <class T>
-void prefetch_task(const PairwiseCall& call, const PairwiseTask& task) {
-    const Shape& shape = call.shape;
-    const auto fetch = [&](const Data& x, Index heads, Index rows, Index width) {
-        if (!x.data) return;
-        const Index head = heads == shape.heads ? task.head : task.head / (shape.heads / heads);
-        const Ahead all = Source<T>(x, task.item, head, width).ahead(0, rows);
-        for (Index byte = 0; byte < all.bytes; byte += 64)
-            __builtin_prefetch(all.next + byte, 0, 2);
-        asm volatile("");  // or GCC finds that this has no effect
-    };
-    const Index H = shape.heads, Nq = shape.queries, Nk = shape.keys, D = shape.width,
-                Dv = shape.value_width;
-    fetch(call.k, shape.key_heads, Nk, D), fetch(call.v, shape.value_heads, Nk, Dv);
-    fetch(call.q, H, Nq, D), fetch({call.out, Format::kWorking}, H, Nq, Dv);
-    fetch(call.cotangent, H, Nq, Dv), fetch({call.d_q, Format::kWorking}, H, Nq, D);
-    fetch({call.d_k, Format::kWorking}, H, Nk, D), fetch({call.d_v, Format::kWorking}, H, Nk, Dv);
-}
-
-// Calls run(number) for the tasks that a thread takes at once.
-template <class T, class Run>
-void for_each_task(const PairwisePlan& plan, Index claim, Run run) {
-    const Index end = smaller((claim + 1) * plan.together, plan.count);
-    for (Index number = claim * plan.together; number < end; ++number) {
-        if (number + 1 < end) prefetch_task<T>(*plan.call, plan.tasks[number + 1]);
-        run(number);
-    }
-}
-
 // A call with this few queries would leave most lanes empty, so it puts its keys in them.
 template <class T>
 bool has_few_queries(const PairwiseCall& call) {
@@ -59,6 +30,8 @@ struct View : Piece {
     const PairwiseCall& call;
     const Index width, value_width;  // padded
     Phases<T> phases;
+    Fetcher fetcher;
+    bool fetches_tasks = false;  // rather than blocks of queries
 
     View(const PairwiseCall& c, Scratch& scratch, Index remembered_phases)
         : call(c),
@@ -69,6 +42,39 @@ struct View : Piece {
     void look_at(const Piece& piece) {
         Piece::operator=(piece);
         phases.set_head(call, head);
+    }
+
+    // Calls run(number) for the tasks that a thread takes at once. They are short heads, which
+    // follow each other too closely for the processor to see what they will read.
+    template <class Run>
+    void for_each_task(const PairwisePlan& plan, Index claim, Run run) {
+        const Index stop = smaller((claim + 1) * plan.together, plan.count);
+        fetches_tasks = plan.together > 1;
+        for (Index number = claim * plan.together; number < stop; ++number) {
+            // On one thread the next claim is known too.
+            if (fetches_tasks && number + 1 < (plan.threads.useful == 1 ? plan.count : stop)) {
+                fetch_task(plan.tasks[number + 1]);
+            }
+            run(number);
+        }
+    }
+
+    // The results of queries [from, to), and the inputs of as many again.
+    void fetch_block(Index from, Index to) {
+        if (fetches_tasks) return;
+        const Index next = smaller(to - from, end - to), heads = call.shape.heads;
+        const Index D = call.shape.width, Dv = call.shape.value_width;
+        const auto fetch = [&](const Data& x, Index row, Index rows, Index columns) {
+            fetch_rows(x, item, head, heads, row, rows, columns);
+        };
+        fetcher.start_round();
+        if (call.cotangent.data) {
+            fetch({call.d_q, Format::kWorking}, from, to - from, D);
+            fetch(call.cotangent, to, next, Dv), fetch({call.out, Format::kWorking}, to, next, Dv);
+        } else {
+            fetch({call.out, Format::kWorking}, from, to - from, Dv);
+        }
+        fetch(call.q, to, next, D);
     }
 
     // The positions in the windows of queries [from, to).
@@ -116,14 +122,21 @@ struct View : Piece {
     }
 
     // For `count` queries from `query` on. `sums` are their weighted values. This spoils `total`.
-    void write_outputs(Index query, Index count, Matrix<T> sums, const T* peak, T* total) const {
+    void write_outputs(Index query, Index count, const Matrix<T>& sums, const T* peak,
+                       T* total) const {
         T *const peaks = &of_token(call.peak, query), *const totals = &of_token(call.total, query);
         const bool softmax = call.program->softmax;
-        for (Index i = 0; i < count; ++i) {
-            totals[i] = softmax || !(total[i] > 0) ? total[i] : 1;
-            peaks[i] = total[i] == 0 ? 0 : peak[i];
-            if (total[i] == 0) sums.from(i).clear(1);
-            total[i] = total[i] == 0 ? 0 : 1 / totals[i];
+        for (Index i = 0; i < count; i += kLanes<T>) {
+            const Vec<T> sum = load_first(total + i, 1, count - i, T(1));
+            const Vec<T> kept = softmax ? sum : select(Vec<T>(0) < sum, Vec<T>(1), sum);
+            store_first(totals + i, count - i, kept);
+            store_first(peaks + i, count - i,
+                        unless_zero(sum, load_first(peak + i, 1, count - i, T(0))));
+            store_first(total + i, count - i, unless_zero(sum, reciprocal(kept)));
+            if (!any_lane(sum.raw == 0)) continue;
+            for (Index l = 0; l < kLanes<T>; ++l) {
+                if (sum.raw[l] == 0) sums.from(i + l).clear(1);
+            }
         }
         write_rows(
             sums, count, InOrder{query}, query_turning(call.rotate_values),
@@ -131,9 +144,29 @@ struct View : Piece {
     }
 
 private:
+    ARRAYATTN_INLINE void fetch_rows(const Data& x, Index of_item, Index of_head, Index heads,
+                                     Index row, Index rows, Index columns) {
+        if (!x.data) return;
+        if (heads != call.shape.heads) of_head /= call.shape.heads / heads;
+        fetcher.add(Source<T>(x, of_item, of_head, columns).ahead(row, rows));
+    }
+    void fetch_task(const PairwiseTask& task) {
+        const auto [B, H, Hk, Hv, Nq, Nk, D, Dv] = call.shape;
+        const auto fetch = [&](const Data& x, Index heads, Index rows, Index columns) {
+            fetch_rows(x, task.item, task.head, heads, 0, rows, columns);
+        };
+        fetcher.start_round();
+        fetch(call.k, Hk, Nk, D), fetch(call.v, Hv, Nk, Dv), fetch(call.q, H, Nq, D);
+        fetch({call.out, Format::kWorking}, H, Nq, Dv);
+        if (!call.cotangent.data) return;
+        fetch(call.cotangent, H, Nq, Dv), fetch({call.d_q, Format::kWorking}, H, Nq, D);
+        fetch({call.d_k, Format::kWorking}, H, Nk, D),
+            fetch({call.d_v, Format::kWorking}, H, Nk, Dv);
+    }
+
     Turning<T> turning(bool turns, const Array& times, Index shift) const {
         const double* const of_item = times.data ? &element<double>(times, item) : nullptr;
-        return {turns ? phases : Phases<T>(), of_item, times.stride[1], shift};
+        return {turns && phases.rows.data ? &phases : nullptr, of_item, times.stride[1], shift};
     }
     Index shared(Index heads) const {
         return heads == call.shape.heads ? head : head / (call.shape.heads / heads);
