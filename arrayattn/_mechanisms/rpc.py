@@ -33,9 +33,10 @@ from arrayattn_backends.problems import (
     Dropout,
     Gradients,
     Pairwise,
+    Pursued,
     Pursuit,
 )
-from arrayattn_backends.protocols import Arrays
+from arrayattn_backends.protocols import Arrays, PursuitKernel
 from arrayattn_backends.spoiled import finite_part, known_finite
 
 RULES = ("released", "admm")
@@ -194,27 +195,44 @@ class Rpc(Operation):
             low = attended.out
             yield attention, attended, pending
 
+    def _in_one_call(
+        self, call: Call, problem: Pairwise, keeps: bool
+    ) -> tuple[PursuitKernel, Pursued] | None:
+        """The kernel that can run all the iterations itself, and its problem."""
+        fused = call.kernel(problem).pursuit
+        if fused is None or problem.segments is not None or problem.dropout is not None:
+            return None
+        if keeps and self.iterations > fused.most_kept_iterations:
+            return None
+        weight = self._weight(problem.k.shape[1])
+        return fused, Pursued(problem, self.iterations, weight, self.released)
+
     def output(self, call: Call, arrays: Arrays) -> Results:
         problem = self.problem(call, arrays)
-        fused = call.kernel(problem).pursuit
-        if fused is not None and problem.segments is None and problem.dropout is None:
-            weight = self._weight(problem.k.shape[1])
-            low = fused.pursuit_output(problem, self.iterations, weight, self.released)
+        if whole := self._in_one_call(call, problem, keeps=False):
+            low = whole[0].pursuit_output(whole[1])
         else:
             for _, attended, _ in self.pursue(call, problem):
                 low = attended.out
         return [cast(call.backend.xp, low, arrays["k"].dtype)]
 
     def forward(self, call: Call, arrays: Arrays) -> Results:
-        saved: list[Array] = []
-        for attention, attended, pending in self.pursue(call, self.problem(call, arrays)):
-            saved += [attention.k, *attended, pending]  # a _Kept
-        return cast(call.backend.xp, attended.out, arrays["k"].dtype), *saved
+        problem, saved = self.problem(call, arrays), list[Array]()
+        if whole := self._in_one_call(call, problem, keeps=True):
+            saved += whole[0].pursuit_kept(whole[1])
+        else:
+            for attention, attended, pending in self.pursue(call, problem):
+                saved += [attention.k, *attended, pending]  # a _Kept
+        last = _Kept(*saved[-len(_Kept._fields) :])
+        return cast(call.backend.xp, last.low, arrays["k"].dtype), *saved
 
     def backward(
         self, call: Call, arrays: Arrays, results: Results, cotangents: Cotangents
     ) -> Gradients:
         backend, xp, problem = call.backend, call.backend.xp, self.problem(call, arrays)
+        if whole := self._in_one_call(call, problem, keeps=True):
+            dk, dv = whole[0].pursuit_gradients(whole[1], results[1:], cotangents.out)
+            return {"k": hide(xp, dk, problem.key_mask), "v": dv}
         fused = call.kernel(problem).pursuit
         unclean = partial(pursuit_backward, xp) if fused is None else fused.pursuit_backward
         k, (size, entries) = problem.k, self._magnitudes(call, problem)

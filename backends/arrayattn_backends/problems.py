@@ -236,6 +236,17 @@ class SoftmaxFactor(NamedTuple):
     segments: Segments | None
 
 
+class Pursued(NamedTuple):
+    """All of RPC's iterations. With m the mean of |k|, up to each row if causal, the threshold is
+    weight·m, or weight/m if `inverse`.
+    """
+
+    attention: Pairwise  # plain softmax, perhaps causal or with a key mask; masked keys are zero
+    iterations: int
+    weight: float
+    inverse: bool
+
+
 class Pursuit(NamedTuple):
     """RPC's elementwise work between two attentions, in the working dtype.
 

@@ -12,6 +12,7 @@ from arrayattn_backends.problems import (
     FactorisedGradients,
     Gradients,
     Pairwise,
+    Pursued,
     Pursuit,
     Recurrent,
     Rotation,
@@ -88,21 +89,24 @@ class FactorisedKernel(Kernel, Protocol):
 class PursuitKernel(Protocol):
     """What a kernel may add to shorten the time between RPC's iterations."""
 
+    most_kept_iterations: int
+
     def pursuit_forward(self, problem: Pursuit) -> tuple[Array, Array]:
         """The cleaned keys and the next `pending`."""
 
     def pursuit_backward(self, problem: Pursuit, d_cleaned: Array, d_next: Array | None) -> Pursuit:
         """The gradient of each field. `d_next` is None, for zeros, in the last iteration."""
 
-    def pursuit_output(
-        self, problem: Pairwise, iterations: int, weight: float, inverse: bool
-    ) -> Array:
-        """The last L, keeping nothing for a backward.
+    def pursuit_output(self, problem: Pursued) -> Array:
+        """The last L, keeping nothing for a backward."""
 
-        `problem` is plain softmax over the keys as they come, masked ones zero, with at most a
-        `key_mask` and causality. With m the mean of |k|, up to each row if causal, the threshold is
-        weight·m, or weight/m if `inverse`.
-        """
+    def pursuit_kept(self, problem: Pursued) -> Sequence[Array]:
+        """Each iteration's cleaned keys, L, its peak and total, and the next `pending`."""
+
+    def pursuit_gradients(
+        self, problem: Pursued, kept: Sequence[Array], cotangent: Array
+    ) -> Sequence[Array]:
+        """Those of k and v. A masked key's may be anything."""
 
 
 @runtime_checkable

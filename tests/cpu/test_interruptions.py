@@ -10,7 +10,7 @@ import pytest
 import arrayattn as aa
 from arrayattn._mechanisms.softmax import plain_softmax
 from arrayattn_backends.cpu import CpuKernel
-from arrayattn_backends.problems import Attended, Cotangents, Factorised, Summary
+from arrayattn_backends.problems import Attended, Cotangents, Factorised, Pursued, Summary
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs an interval timer")
 
@@ -32,7 +32,7 @@ def long_calls(kernel):
             pairwise, Attended(x, rows, rows), Cotangents(x, None, frozenset("qkv"))
         ),
         "rpc": lambda: kernel.pursuit_output(
-            plain_softmax(short, short, short, 1.0, False, None), 10**9, 1.0, False
+            Pursued(plain_softmax(short, short, short, 1.0, False, None), 10**9, 1.0, False)
         ),
         "factorised": lambda: kernel.factorised_forward(Factorised(one, keys, keys, None, False)),
         "factorised backward": lambda: kernel.factorised_backward(

@@ -29,6 +29,7 @@ CALLS = {
     "causal agf": random_call("agf", **ONE_ITEM, length=1500, causal=True),
     "linear": random_call("linear", **ONE_ITEM, length=1500, queries=100),
     "rpc": random_call("rpc", heads=4, length=200, width=48),
+    "long rpc": random_call("rpc", **ONE_ITEM, length=270, iterations=2, rule="admm", lam=0.25),
 }
 
 
@@ -160,4 +161,20 @@ def test_numpy_follows_the_environment_and_the_affinity(monkeypatch, settings, t
     monkeypatch.setattr(os, "environ", settings)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
     assert extension.numpy_threads() == threads
-    assert f"{extension.INSTRUCTION_SETS[0]}, {threads} threads" in cpu.describe()
+    assert (
+        f"{extension.INSTRUCTION_SETS[extension.DEFAULT_SET]}, {threads} threads" in cpu.describe()
+    )
+
+
+def test_the_environment_may_choose_a_lesser_instruction_set():
+    script = "from arrayattn_backends import cpu; print(cpu.describe(), cpu.CpuKernel()._set)"
+
+    def run(name):
+        settings = {**os.environ, "ARRAYATTN_INSTRUCTION_SET": name}
+        command = [sys.executable, "-c", script]
+        return subprocess.run(command, env=settings, capture_output=True, text=True, check=False)
+
+    *better, least = extension.INSTRUCTION_SETS
+    words = run(least).stdout.split()
+    assert (words[0], words[-1]) == (f"{least},", str(len(better)))
+    assert "ARRAYATTN_INSTRUCTION_SET is 'mmx', but this processor runs" in run("mmx").stderr

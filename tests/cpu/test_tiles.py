@@ -61,6 +61,13 @@ def test_edges_match_the_portable_path(fused, instruction_set, name):
             raise
 
 
+@pytest.mark.parametrize("extra", [0, 1])
+def test_rpc_with_as_many_iterations_as_one_call_keeps_and_more(fused, extra):
+    iterations = CpuKernel.most_kept_iterations + extra
+    # So small a scale keeps the iterations from amplifying rounding.
+    check(fused(), random_call("rpc", iterations=iterations, rule="admm", lam=0.25, scale=2**-10))
+
+
 @pytest.mark.parametrize("name", ["softmax", "rfa"])
 @pytest.mark.parametrize("queries", [1, 2, 4])
 def test_few_queries_over_many_left_padded_keys(fused, instruction_set, name, queries):

@@ -1,14 +1,21 @@
 """Hands RPC's steps to src/pursuit_binding.cpp."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from arrayattn_backends.cpu import extension
 from arrayattn_backends.cpu.binding import Arguments, Binding, Dtype
 from arrayattn_backends.cpu.program import program
-from arrayattn_backends.problems import Array, Pairwise, Pursuit
+from arrayattn_backends.problems import Array, Pursued, Pursuit
+
+_MOST_KEPT = 32  # iterations, since a call takes only so many arrays
+_KEPT_NAMES = [f"kept{place}" for place in range(5 * _MOST_KEPT)]
 
 
 class PursuitBinding(Binding):
+    most_kept_iterations = _MOST_KEPT
+
     def pursuit_forward(self, problem: Pursuit) -> tuple[Array, Array]:
         arguments, dtype = self._pursuit_arguments(problem)
         cleaned = arguments["cleaned"] = np.empty(problem.k.shape, dtype)
@@ -27,17 +34,41 @@ class PursuitBinding(Binding):
         extension.native.pursuit(arguments)
         return Pursuit(*self._results(*room))
 
-    def pursuit_output(
-        self, problem: Pairwise, iterations: int, weight: float, inverse: bool
-    ) -> Array:
-        arguments, dtype = self._start(None, problem.k, problem.v, problem.key_mask)
-        arguments["causal"], arguments["scale"] = problem.right == 0, problem.scale
-        arguments["program"] = program(problem.formula).words
-        arguments["iterations"] = iterations
-        arguments["weight"], arguments["inverse"] = weight, inverse
+    def pursuit_output(self, problem: Pursued) -> Array:
+        arguments, dtype = self._rpc_arguments(problem, None)
         out = arguments["out"] = np.empty(arguments["k"].shape, dtype)
         extension.native.rpc(arguments)
         return self._from_numpy(out)
+
+    def pursuit_kept(self, problem: Pursued) -> list[Array]:
+        arguments, dtype = self._rpc_arguments(problem, None)
+        like_k = arguments["k"].shape
+        shapes = (like_k, like_k, like_k[:3], like_k[:3], like_k) * problem.iterations
+        kept = [np.empty(shape, dtype) for shape in shapes]
+        arguments.update(zip(_KEPT_NAMES, kept, strict=False))
+        extension.native.rpc(arguments)
+        return self._results(*kept)
+
+    def pursuit_gradients(
+        self, problem: Pursued, kept: Sequence[Array], cotangent: Array
+    ) -> list[Array]:
+        arguments, dtype = self._rpc_arguments(problem, frozenset("qkv"))
+        arguments.update(zip(_KEPT_NAMES, (self._view(x, dtype) for x in kept), strict=False))
+        arguments["cotangent"] = self._view(cotangent, dtype)
+        d_k = arguments["d_k"] = np.empty(arguments["k"].shape, dtype)
+        d_v = arguments["d_v"] = np.empty(arguments["k"].shape, dtype)
+        extension.native.rpc(arguments)
+        return self._results(d_k, d_v)
+
+    def _rpc_arguments(
+        self, problem: Pursued, wanted: frozenset[str] | None
+    ) -> tuple[Arguments, Dtype]:
+        attention = problem.attention
+        arguments, dtype = self._start(None, attention.k, attention.v, attention.key_mask)
+        arguments["causal"], arguments["scale"] = attention.right == 0, attention.scale
+        arguments["program"] = program(attention.formula, wanted).words
+        arguments["iterations"], arguments["weight"], arguments["inverse"] = problem[1:]
+        return arguments, dtype
 
     def _pursuit_arguments(self, problem: Pursuit) -> tuple[Arguments, Dtype]:
         arguments, dtype = self._start(None, problem.k, None, None)

@@ -64,9 +64,16 @@ struct PursuitCall {
     Array d_cleaned, d_next, d_k, d_low, d_pending, d_threshold;  // present in a backward call
 };
 
+// What a backward needs of one of RPC's iterations, as `_Kept` in Python.
+struct Iteration {
+    Array cleaned, low, peak, total, pending;
+};
+
 struct RpcCall {
-    // Over the keys as they come, with masked ones zero. It has no q or statistics.
+    // Over the keys as they come, with masked ones zero. It has no q or statistics, and an `out`
+    // only if nothing is kept.
     PairwiseCall attention;
+    const Iteration* kept;  // null if no backward will follow
     Index iterations;
     double weight;  // the threshold is this times the mean of |k|,
     bool inverse;   // or over it

@@ -17,27 +17,44 @@ public:
 
     void run(Index task) {
         item_ = task / call_.shape.heads, head_ = task % call_.shape.heads;
-        call_.d_cleaned.data ? backward() : forward();
+        const auto is_whole = [&](const Array& x) {
+            return !x.data || Strided<T>(x, item_, head_, call_.shape.width).is_matrix();
+        };
+        if (is_whole(call_.k) && is_whole(call_.low) && is_whole(call_.pending) &&
+            is_whole(call_.d_cleaned) && is_whole(call_.d_next)) {
+            return call_.d_cleaned.data ? backward<true>() : forward<true>();
+        }
+        call_.d_cleaned.data ? backward<false>() : forward<false>();
     }
 
 private:
     using V = Vec<T>;
 
-    // An absent array reads as zeros.
+    // One head of an array, which may be known to hold whole vectors. An absent one reads as zeros.
+    template <bool kIsWhole>
+    struct Rows {
+        Strided<T> x;
+
+        ARRAYATTN_INLINE V get(Index i, Index c) const {
+            return !x.data ? V(0) : kIsWhole ? load(x.as_matrix()[i] + c) : x.get(i, c);
+        }
+        ARRAYATTN_INLINE void set(Index i, Index c, V value) const {
+            kIsWhole ? store(x.as_matrix()[i] + c, value) : x.set(i, c, value);
+        }
+    };
     Strided<T> rows(const Array& x) const { return {x, item_, head_, call_.shape.width}; }
-    static ARRAYATTN_INLINE V get(const Strided<T>& x, Index i, Index c) {
-        return x.data ? x.get(i, c) : V(0);
-    }
     V threshold(Index row) const { return V(element<T>(call_.threshold, item_, head_, row)); }
 
+    template <bool kIsWhole>
     ARRAYATTN_LOOP void forward() const {
-        const Strided<T> ks = rows(call_.k), lows = rows(call_.low), pendings = rows(call_.pending);
-        const Strided<T> cleaned = rows(call_.cleaned), next = rows(call_.next);
+        const Rows<kIsWhole> ks{rows(call_.k)}, lows{rows(call_.low)},
+            pendings{rows(call_.pending)};
+        const Rows<kIsWhole> cleaned{rows(call_.cleaned)}, next{rows(call_.next)};
         for (Index i = 0; i < call_.shape.keys; ++i) {
             allow_interruption_at(i);
             const V t = threshold(i);
-            for (Index c = 0; c < ks.width; c += kLanes<T>) {
-                const V k = ks.get(i, c), low = get(lows, i, c), z = get(pendings, i, c) - low;
+            for (Index c = 0; c < ks.x.width; c += kLanes<T>) {
+                const V k = ks.get(i, c), low = lows.get(i, c), z = pendings.get(i, c) - low;
                 const V x = k - low + z, kept = k - (x - smaller(larger(x, -t), t));
                 cleaned.set(i, c, kept - z);
                 next.set(i, c, kept + z);
@@ -45,24 +62,26 @@ private:
         }
     }
 
+    template <bool kIsWhole>
     ARRAYATTN_LOOP void backward() const {
-        const Strided<T> ks = rows(call_.k), lows = rows(call_.low), pendings = rows(call_.pending);
-        const Strided<T> d_cleaneds = rows(call_.d_cleaned), d_nexts = rows(call_.d_next);
-        const Strided<T> d_k = rows(call_.d_k), d_low = rows(call_.d_low);
-        const Strided<T> d_pending = rows(call_.d_pending);
+        const Rows<kIsWhole> ks{rows(call_.k)}, lows{rows(call_.low)},
+            pendings{rows(call_.pending)};
+        const Rows<kIsWhole> d_cleaneds{rows(call_.d_cleaned)}, d_nexts{rows(call_.d_next)};
+        const Rows<kIsWhole> d_k{rows(call_.d_k)}, d_low{rows(call_.d_low)};
+        const Rows<kIsWhole> d_pending{rows(call_.d_pending)};
         const bool shared_threshold = call_.d_threshold.stride[2] == 0;
         double sum = 0;
         for (Index i = 0; i < call_.shape.keys; ++i) {
             allow_interruption_at(i);
             const V t = threshold(i);
             V d_t(0);
-            for (Index c = 0; c < ks.width; c += kLanes<T>) {
-                const V low = get(lows, i, c), x = ks.get(i, c) - low + (get(pendings, i, c) - low);
-                const V d_cleaned = d_cleaneds.get(i, c), d_next = get(d_nexts, i, c);
+            for (Index c = 0; c < ks.x.width; c += kLanes<T>) {
+                const V low = lows.get(i, c), x = ks.get(i, c) - low + (pendings.get(i, c) - low);
+                const V d_cleaned = d_cleaneds.get(i, c), d_next = d_nexts.get(i, c);
                 const V d_kept = d_cleaned + d_next, d_x = select(t < magnitude(x), -d_kept, V(0));
                 d_t = d_t + select(x < V(0), d_x, -d_x);
                 d_k.set(i, c, d_kept + d_x);
-                if (!lows.data) continue;
+                if (!lows.x.data) continue;
                 const V d_z = d_next - d_cleaned + d_x;
                 d_pending.set(i, c, d_z);
                 d_low.set(i, c, -(d_z + d_x));

@@ -1,4 +1,7 @@
 // Reads what pursuit.py sends.
+#include <string>
+#include <vector>
+
 #include "pairwise_call.h"
 #include "program_reader.h"
 
@@ -34,15 +37,35 @@ void call_rpc(Arguments& in) {
     const auto [B, H, Hk, Hv, Nq, N, D, Dv] = attention.shape;
     attention.k = {in.input("k", {B, H, N, D}), Format::kWorking};
     attention.v = {in.input("v", {B, H, N, D}), Format::kWorking};
-    const ProgramReader reader(in, "program", false);
+    const bool backward = in.has("cotangent");
+    const ProgramReader reader(in, "program", backward);
     attention.program = &reader.program;
     in.require(reader.program.operand_count == 0, "program", "has operands");
+    in.require(reader.program.gradient_count == 0, "program", "has gradients of its own");
     attention.key_mask = in.optional("key_mask", {B, N}, Dtype::kBool);
     attention.left = N, attention.right = in.flag("causal") ? 0 : N;
     attention.scale = in.real("scale");
     call.iterations = in.integer("iterations", 1);
     call.weight = in.real("weight"), call.inverse = in.flag("inverse");
-    attention.out = in.result("out", {B, H, N, D});
+    const Arguments::Sizes like_k{B, H, N, D}, rows{B, H, N};
+    if (backward) {
+        attention.cotangent = {in.input("cotangent", like_k), Format::kWorking};
+        attention.d_k = in.result("d_k", like_k), attention.d_v = in.result("d_v", like_k);
+    }
+    std::vector<Iteration> kept;
+    if (backward || !in.has("out")) {
+        int count = 0;
+        const auto next = [&](Arguments::Sizes sizes) {
+            const std::string name = "kept" + std::to_string(count++);
+            return backward ? in.input(name, sizes) : in.result(name, sizes);
+        };
+        while (Index(kept.size()) < call.iterations) {
+            kept.push_back({next(like_k), next(like_k), next(rows), next(rows), next(like_k)});
+        }
+        call.kept = kept.data();
+    } else {
+        attention.out = in.result("out", like_k);
+    }
     in.run(call);
 }
 
