@@ -42,7 +42,12 @@ class Arguments(Data):
         self.sources: dict[str, Source] = {}
         self.variables: list[str] = []  # the caller's own floating arrays
         for name, x in data.items():
-            self.add_batched(name, x, self.shapes[name], True)
+            shape = self.batch + self.shapes[name]
+            if len(shape) == 4 and tuple(x.shape) == shape:  # as usual, it is laid out already
+                self.arrays[name], self.sources[name] = x, (name, x, shape, shape, True)
+                self.variables.append(name)
+            else:
+                self.add_batched(name, x, self.shapes[name], True)
 
     def add(self, name: str, x: Array, source: Source) -> None:
         self.arrays[name], self.sources[name] = x, source
@@ -55,7 +60,7 @@ class Arguments(Data):
     ) -> None:
         """Add x as (B, *tail), or as (1, *tail) if it is `shareable` and the same for all."""
         xp, shape, batch = self.xp, tuple(x.shape), self.batch
-        if len(batch) == 1 and shape == batch + tail:  # the usual case, in a small call's hot path
+        if len(batch) == 1 and shape == batch + tail:
             return self.add(name, x, (name, x, shape, shape, has_gradient))
         own_batch = shape[: max(len(shape) - len(tail), 0)]
         if shareable and math.prod(own_batch) == 1:

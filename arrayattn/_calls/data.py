@@ -29,7 +29,9 @@ class Data:
         self.batch: Shape = ()
         self.rank = 2
         for name, x in data.items():
-            self.check(name, x, "float")
+            # `backend_of` has checked the library, and a small call has no time to do so again.
+            if backend.kind(x) != "float" or backend.device(x) != self.device:
+                self.check(name, x, "float")
             if x.dtype != dtype:
                 raise TypeError(
                     f"{name} has dtype {x.dtype}, but {self.lead_name} has {dtype}: "
@@ -91,9 +93,11 @@ class Data:
 
     def require_keys_and_values(self) -> None:
         """The data named k and v suit each other and the queries."""
-        self.require_same("width", self.lead_name, "k")
-        self.require_same("length", "k", "v")
-        if self.shapes["k"][2] == 0:
+        keys = self.shapes["k"]
+        if keys[2] != self.shapes[self.lead_name][2] or keys[1] != self.shapes["v"][1]:
+            self.require_same("width", self.lead_name, "k")
+            self.require_same("length", "k", "v")
+        if keys[2] == 0:
             raise ValueError(f"{self.lead_name} and k have width 0; expected at least 1")
         for name in ("k", "v"):
             heads = self.shapes[name][0]

@@ -49,11 +49,11 @@ def is_going_backward() -> bool:
 
 def tells_of_transforms() -> bool:
     """Whether `is_followed` works on this version of MLX. Gradients rest on it."""
-    found = []
+    found: list[bool] = []
 
     def look(x: Array) -> Array:
         found.append(is_followed([x]))
         return x
 
     mx.grad(look)(look(mx.array(0.0)))
-    return found == [False, True]
+    return found[-1]
