@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from arrayattn.training._data import Array, spread
 from arrayattn.training._devices import World, pick_dtype
 from arrayattn.training._errors import InputError, TrainingError, needs_memory
-from arrayattn.training._memory import PeakMemory, keep_freed_memory
+from arrayattn.training._memory import PeakMemory
 from arrayattn.training._model import AnyModel, Batch, Examples, in_groups
 from arrayattn.training._optimiser import clip_gradients, learning_rate, make_optimiser
 from arrayattn.training._settings import MAX_STEPS
@@ -59,7 +59,6 @@ class Trainer:
         self.dtype = pick_dtype(settings.precision, device)
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
         self._parallel = DistributedDataParallel(self.network) if world.size > 1 else None
-        keep_freed_memory()
 
         self.done = 0
         self.seconds = 0.0

@@ -1,4 +1,7 @@
-"""A training step's memory: keeping it for the next step, and counting its peak."""
+"""The peak memory of a piece of torch code, counted alike on every device.
+
+A process's own peak would not do: it never falls, so one run would pass its peak on to the next.
+"""
 
 import weakref
 from collections.abc import Iterable
@@ -8,20 +11,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
-def keep_freed_memory() -> None:
-    """Spare each step the page faults of taking back what the last one freed.
-
-    glibc returns free memory to the system once it passes twice the largest block, up to 32 MiB,
-    that it has yet freed. So without this, a step's time depends on what ran before it.
-    """
-    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
-
-
 class PeakMemory(TorchDispatchMode):
-    """Within it, `peak` is the most bytes at once in tensors: `held`, and all that ops touch.
-
-    A process's own peak would not do: it never falls, so one run would pass it on to the next.
-    """
+    """Within it, `peak` is the most bytes at once in tensors: `held`, and all that ops touch."""
 
     def __init__(self, held: Iterable[object]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
