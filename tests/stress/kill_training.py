@@ -1,6 +1,6 @@
 """Stop `arrayattn train` at random moments, resume it, and compare with an uninterrupted run.
 
-    python -m tests.stress.kill_training [--kills N] [--seed N]
+    python -m tests.stress.kill_training [TASK ...] [--kills N] [--seed N]
 
 The kills go round the five tasks, five phases of a run, and SIGKILL and SIGINT. The process is
 frozen before each signal, so that the phase printed is the one that the signal met.
@@ -118,13 +118,14 @@ def kill(line, folder, wanted, stop, rng):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("tasks", nargs="*", metavar="TASK", help=", ".join(OPTIONS))
     parser.add_argument("--kills", type=int, default=25)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     rng, failures = random.Random(options.seed), 0
     plan = zip(
         range(options.kills),
-        itertools.cycle(task for task in OPTIONS for _ in PHASES),
+        itertools.cycle(task for task in options.tasks or OPTIONS for _ in PHASES),
         itertools.cycle(PHASES),
         itertools.cycle([signal.SIGKILL, signal.SIGINT]),
     )

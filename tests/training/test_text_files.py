@@ -236,6 +236,7 @@ def test_a_dot_and_an_omitted_cell_are_missing_values(write, top):
     ("reader", "content", "message"),
     [
         (read_observations, "date,x\n2024-01-01,1\n2024-01-02,2\n```", "is not a time"),
+        (read_observations, "V1,V2,V3,V4\na,1,2,3\nb,4,5,6\nSource: us", "has no values"),
         (read_series, "label,t0,t1\na,1,2\nb,3,4\nSource: us", "this case has no values"),
     ],
 )

@@ -27,6 +27,7 @@ def read_rows(table: Table, keys: list[int], steps: list[int], how: Any) -> Obse
         where, one = f"{table.name}, in the header", np.zeros(len(steps))
         times = parse_times(headings, lambda _: where, one, table.marks, how.time_format)
     values = table.numbers(steps)
+    table.refuse(np.isnan(values).all(axis=1), "this series has no values")
     sizes = len(steps) - np.isnan(values[:, ::-1]).argmin(axis=1)
     rows, places = np.nonzero(np.arange(len(steps)) < sizes[:, None])
     return Observations(
