@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 
 from arrayattn._cli import main
@@ -12,7 +14,8 @@ def finished(tmp_path_factory):
     def run(task):
         if task not in runs:
             folder = tmp_path_factory.mktemp(task)
-            runs[task] = folder, train(task, out=folder)
+            with without_plots():
+                runs[task] = folder, train(task, out=folder)
         return runs[task]
 
     return run
@@ -21,6 +24,12 @@ def finished(tmp_path_factory):
 @pytest.fixture
 def no_plots():
     with without_plots():
+        yield
+
+
+@pytest.fixture
+def no_figures():
+    with mock.patch("arrayattn.training._comparison.comparison_figures", return_value=[]):
         yield
 
 

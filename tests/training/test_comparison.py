@@ -63,7 +63,7 @@ def test_the_table_holds_paired_statistics_and_finished_runs_are_skipped(tmp_pat
         ("forecast", waves(), {"length": 8}, "scored_values", np.isfinite(waves()[1][100:]).sum()),
     ],
 )
-def test_without_test_data_there_are_folds(tmp_path, task, data, options, count, total):
+def test_without_test_data_there_are_folds(tmp_path, no_figures, task, data, options, count, total):
     compare(task, data, out=tmp_path, attention=["linear"], **SMALL, **options)
     runs = [json.loads(file.read_text()) for file in tmp_path.glob("linear/*fold*/metrics.json")]
     assert (len(runs), sum(run[count] for run in runs)) == (3, total)
@@ -114,12 +114,6 @@ def test_an_edited_metrics_file_is_named_or_passed_over(tmp_path):
     file.write_text(json.dumps(metrics | {"test_accuracy": {"a": 1}}))
     with pytest.warns(UserWarning, match="only some runs have test_accuracy"):
         assert [row.metric for row in again()] == ["test_balanced_accuracy"]
-
-
-@pytest.fixture
-def no_figures():
-    with mock.patch("arrayattn.training._comparison.comparison_figures", return_value=[]):
-        yield
 
 
 def read_metrics(folder):

@@ -60,6 +60,7 @@ def test_looking_ahead_is_reading_ones_own_forecasts(finished):
     assert_allclose(ahead, values[3:14], atol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:.*no pattern")  # of a series' first row alone
 @pytest.mark.parametrize("whole", [False, True], ids=["held out", "within one window"])
 def test_errors_are_those_of_forecasts_made_without_the_future(many, whole):
     data, rows = shops((9, 7, 3)) if whole else shops(), []

@@ -41,7 +41,7 @@ def test_python(tmp_path, monkeypatch, no_plots):
     exec(compile("\n".join(blocks("python")), "training.md", "exec"), {})
 
 
-def test_commands(command, no_plots):
+def test_commands(command, no_plots, no_figures):
     for name in ("a.txt", "b.txt", "valid.txt", "test.txt"):
         Path(name).write_bytes(TEXT)
     for name in ("cases", "JapaneseVowels_TRAIN", "JapaneseVowels_TEST"):

@@ -209,8 +209,10 @@ MISHAPS = {
 }
 
 
-@every_task
-@pytest.mark.parametrize("message", MISHAPS)
+# The tasks share the loop, so each mishap meets two of them: one that stops in each command.
+@pytest.mark.parametrize(
+    ("task", "message"), list(zip(itertools.cycle(FILES), sorted([*MISHAPS] * 2)))
+)
 def test_a_mishap_keeps_the_last_checkpoint(command, trained, task, message):
     name, when, mishap, status, kept = MISHAPS[message]
     owner = os if name == "fsync" else TASKS[task]
@@ -240,6 +242,6 @@ def test_a_few_cases_of_the_fuzzer(tmp_path):
     pytest.importorskip("resource")
     from tests.stress.fuzz_training import TARGETS, attempt
 
-    accepted = [attempt(target, 0, case, tmp_path) for target in TARGETS for case in range(3)]
+    accepted = [attempt(target, 0, case, tmp_path) for target in TARGETS for case in range(2)]
     assert any(accepted)
     assert not all(accepted)

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import platform
+from functools import cache
 
 import numpy as np
 import pytest
@@ -17,6 +18,12 @@ from arrayattn.training._optimiser import clip_gradients, learning_rate, make_op
 from arrayattn.training._settings import Settings
 from arrayattn.training._tasks import TASKS
 from tests.training.samples import SMALL, SMALL_FLAGS, TEXT, ramps, same_weights, train
+
+
+@cache
+def in_float32(attention, steps):
+    """A model that several cases compare theirs with."""
+    return train("series", attention=attention, steps=steps, precision="float32")
 
 
 def test_options_and_layers():
@@ -94,10 +101,7 @@ def test_decoding_gives_the_outputs_of_a_whole_pass(attention):
     ],
 )
 def test_ablations_and_recipes_change_the_result(variant):
-    plain, changed = (
-        train("series", attention=a, steps=3) for a in (variant.split(":")[0], variant)
-    )
-    assert not same_weights(plain, changed)
+    assert not same_weights(in_float32(variant.split(":")[0], 3), in_float32(variant, 3))
 
 
 @pytest.mark.parametrize("task", ["series", "images"])
@@ -169,9 +173,8 @@ def test_accumulation_gives_the_same_training(task):
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 @pytest.mark.parametrize("attention", ["sc-rfa/rope", "agf/rpc"])
 def test_mixed_precision_stays_near_float32(attention, precision):
-    full, mixed = (
-        train("series", attention=attention, precision=p) for p in ("float32", precision)
-    )
+    full = in_float32(attention, SMALL["steps"])
+    mixed = train("series", attention=attention, precision=precision)
     assert not same_weights(full, mixed)
     assert mixed.metrics["train_loss"] == pytest.approx(full.metrics["train_loss"], rel=0.05)
 

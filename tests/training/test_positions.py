@@ -30,7 +30,7 @@ def compare_text(out, attention, seeds, **options):
     return compare("text", TEXT, out=out, attention=attention, seeds=seeds, **options)
 
 
-def test_equal_functions_get_equal_positions_and_compare_says_which(tmp_path, capsys):
+def test_equal_functions_get_equal_positions_and_compare_says_which(tmp_path, capsys, no_figures):
     rows = compare_text(tmp_path, ["softmax", "fading:rate=0", "alibi"], [0], describe=True)
     softmax, fading, _ = (row.mean for row in rows if row.metric == "test_bits_per_byte@8")
     assert fading == pytest.approx(softmax, abs=0.01)  # the rate is learned, from zero

@@ -84,7 +84,7 @@ def test_a_start_that_does_not_fit_is_refused(finished, task, data, options, mes
         train_series(data, init=finished(task)[0], **options)
 
 
-def test_a_plugin_runs_only_when_it_is_named(command, write):
+def test_a_plugin_runs_only_when_it_is_named(command, write, no_figures):
     write("a.txt", TEXT)
     rules = write("my_rules.py", PLUGIN)
     line = f"compare text --train a.txt --length 8 --eval-limit 64 --seeds 0 --out r {SMALL_FLAGS}"
