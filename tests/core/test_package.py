@@ -71,15 +71,21 @@ def test_without_the_extension_the_portable_path_runs_and_says_so():
                         raise ModuleNotFoundError(f"No module named {name!r}", name=name)
 
         sys.meta_path.insert(0, NoExtension())
-        import numpy, arrayattn as aa
+        import numpy, warnings, arrayattn as aa
         q, v = numpy.zeros((2, 1)), numpy.array([[1.0], [3.0]])
-        assert aa.softmax_attention(q, q, v).tolist() == [[2.0], [2.0]]
+        with warnings.catch_warnings(record=True, action="always") as warned:
+            aa.softmax_attention(q, q, v, impl="portable")
+            assert not warned
+            assert aa.softmax_attention(q, q, v).tolist() == [[2.0], [2.0]]
+            (warning,) = warned
+            aa.linear_attention(q, q, v), aa.rope(numpy.ones((2, 2)))
+            assert len(warned) == 1
         route = aa.explain(aa.softmax_attention, q, q, v)
-        assert route.path == "portable"
+        assert route.path == "portable" and route.reason in str(warning.message)
         try:
             aa.softmax_attention(q, q, v, impl="fused")
         except aa.NoKernelError as error:
             assert route.reason in str(error)
             print(route.reason)
     """)
-    assert "compile" in reason or "extension" in reason
+    assert "install a wheel" in reason

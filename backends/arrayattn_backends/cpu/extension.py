@@ -2,23 +2,26 @@
 
 import os
 import sys
+import warnings
+from functools import cache
 
 MISSING: str | None
 try:
     import arrayattn_backends.cpu._native as native
 except ModuleNotFoundError:
-    MISSING = (
-        "the C++ extension was not built; "
-        "install a C++17 compiler (GCC or clang) and Python's headers, then reinstall arrayattn"
+    _NEEDED = {"win32": "Python for x86-64", "darwin": "Xcode's command line tools"}.get(
+        sys.platform, "a C++17 compiler (GCC or clang) and Python's headers"
     )
-    if sys.platform == "win32":
-        MISSING = "the C++ extension does not support Windows"
+    MISSING = (
+        "the C++ extension was not built; install a wheel of arrayattn, or reinstall it with "
+        f"{_NEEDED}, and with pip's -v to see why a build fails"
+    )
 except ImportError as error:
-    MISSING = f"the C++ extension did not load: {error}"
+    MISSING = f"the C++ extension did not load ({error}); reinstall arrayattn"
 else:
     MISSING = None
 
-__all__ = ["INSTRUCTION_SETS", "MISSING", "available", "describe", "native", "numpy_threads"]
+__all__ = ["INSTRUCTION_SETS", "absence", "available", "describe", "native", "numpy_threads"]
 
 # Those that this processor runs, the best first, and the place of the one in use.
 DEFAULT_SET = 0
@@ -56,6 +59,15 @@ def numpy_threads() -> int:
 def available() -> bool:
     """Whether the kernels can run."""
     return MISSING is None
+
+
+@cache
+def absence() -> str | None:
+    """For a call that would use the kernels: why it cannot, or None. The first one is warned."""
+    if MISSING:
+        slow = "arrayattn has no CPU kernels here, so calls are several times slower"
+        warnings.warn(f"{slow}: {MISSING}", RuntimeWarning, stacklevel=2)
+    return MISSING
 
 
 def describe() -> str:

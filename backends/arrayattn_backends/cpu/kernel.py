@@ -23,8 +23,8 @@ class CpuKernel(
         return self
 
     def refusal(self, problem: Pairwise | Recurrent | Factorised) -> str | None:
-        if extension.MISSING:
-            return extension.MISSING
+        if reason := extension.absence():
+            return reason
         if isinstance(problem, Pairwise):
             return self._pairwise_refusal(problem)
         return self._recurrent_refusal(problem) if isinstance(problem, Recurrent) else None

@@ -19,7 +19,7 @@ def _aligned(shape: tuple[int, ...], dtype: Dtype) -> Array:
 
 class TokenwiseBinding(Binding):
     def tokenwise_refusal(self) -> str | None:
-        return extension.MISSING
+        return extension.absence()
 
     def rotate(self, problem: Rotation) -> Array:
         arguments, dtype = self._start(None, problem.x, None, None)

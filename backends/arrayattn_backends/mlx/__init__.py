@@ -25,7 +25,7 @@ from arrayattn_backends.problems import Array
 from arrayattn_backends.protocols import Arrays, Backend, Host, PairwiseKernel, Task
 from arrayattn_backends.standard import StandardBackend
 
-_HAS_HOST = cpu.available() and tells_of_transforms()
+_HAS_HOST = tells_of_transforms()
 
 
 def _gpu_is_default() -> bool:
@@ -97,7 +97,7 @@ class MlxBackend(StandardBackend):
         return self._one_call, self._strips
 
     def host(self, like: Array) -> Host | None:
-        return HOST if _HAS_HOST and not self.on_accelerator(like) else None
+        return HOST if _HAS_HOST and not (self.on_accelerator(like) or cpu.absence()) else None
 
     def directly(
         self,
