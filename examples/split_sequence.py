@@ -30,7 +30,8 @@ def split_attention(q, k, v):
 
 
 def work(rank, meeting_place):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    if loopback := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
+        os.environ["GLOO_SOCKET_IFNAME"] = loopback
     store = dist.FileStore(meeting_place, PROCESSES)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=PROCESSES)
     torch.set_num_threads(1)

@@ -4,6 +4,7 @@ A command's module has `configure(parser)`, which adds its arguments and sets `r
 """
 
 import argparse
+import errno
 import importlib
 import io
 import os
@@ -35,8 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"arrayattn {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a label may not fit the terminal's encoding
-        sys.stdout.reconfigure(errors="backslashreplace")
+    _prepare_output()
     expected: tuple[type[Exception], ...] = (MissingExtraError, OSError, MemoryError)
     try:
         for name, summary in _COMMANDS.items():
@@ -54,15 +54,29 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
             return options.pop("run")(**options) or 0
-    except BrokenPipeError:  # as in `arrayattn predict RUN | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
     except expected as error:
+        if _is_broken_pipe(error):  # as in `arrayattn predict RUN | head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
         _say(f"error: {str(error) or 'out of memory'}", *getattr(error, "__notes__", []))
         return 1
     except KeyboardInterrupt as interruption:
         _say("interrupted", *getattr(interruption, "__notes__", []))
         return 130
+
+
+def _prepare_output() -> None:
+    # Windows would write a file or a pipe in its old code page, which lacks most letters.
+    encoding = "utf-8" if os.name == "nt" and not os.environ.get("PYTHONIOENCODING") else None
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a label may not fit the terminal's encoding
+            stream.reconfigure(encoding=encoding, errors="backslashreplace")
+
+
+def _is_broken_pipe(error: Exception) -> bool:
+    if os.name == "nt" and isinstance(error, OSError) and error.errno == errno.EINVAL:
+        return error.filename is None  # its name for one, and for a bad file name too
+    return isinstance(error, BrokenPipeError)
 
 
 def _say(*parts: str) -> None:

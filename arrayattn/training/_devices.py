@@ -57,7 +57,8 @@ class World:
                 return cls()
             if device.type == "cuda":
                 torch.cuda.set_device(device)
-            backend = "nccl" if device.type == "cuda" else "gloo"
+            has_nccl = device.type == "cuda" and distributed.is_nccl_available()  # not on Windows
+            backend = "nccl" if has_nccl else "gloo"
             distributed.init_process_group(backend, timeout=_PATIENCE)
             atexit.register(distributed.destroy_process_group)
         return cls(distributed.get_rank(), distributed.get_world_size())

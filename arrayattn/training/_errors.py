@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 _LONGEST_MESSAGE = 1000
 # torch raises RuntimeError on every device, so only its words tell.
-_NO_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
+_NO_MEMORY = ("out of memory", "can't allocate", "not enough memory", "bad_alloc", "bad allocation")
 
 
 class InputError(ValueError):

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,6 +25,8 @@ FORMAT, VERSION = "arrayattn-run", 3
 RUN, CHECKPOINT, METRICS = "run.json", "checkpoint.safetensors", "metrics.json"
 TOKENIZER, LOSS_TABLE, LOSS_PLOT = "tokenizer.json", "loss.csv", "loss.png"
 PREDICTION_PLOT = "forecast.png"
+
+_SECONDS_FOR_READERS = 60
 
 
 class Source(Record):
@@ -57,6 +60,18 @@ def _from_version_1(fields: dict[str, Any]) -> dict[str, Any]:
     return migrated
 
 
+def _replace(path: Path, new: Path) -> None:
+    """Windows refuses while the file is open elsewhere, as in `arrayattn eval` or a virus scan."""
+    deadline = time.monotonic() + _SECONDS_FOR_READERS
+    while True:
+        try:
+            return os.replace(new, path)
+        except PermissionError:
+            if os.name != "nt" or time.monotonic() > deadline:
+                raise
+            time.sleep(0.05)
+
+
 def write_atomically(path: Path, content: bytes | str) -> None:
     partial = path.with_name(f".{path.name}.partial")
     try:
@@ -64,7 +79,7 @@ def write_atomically(path: Path, content: bytes | str) -> None:
             file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        _replace(path, partial)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from error
     finally:

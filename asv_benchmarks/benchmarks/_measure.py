@@ -71,4 +71,8 @@ def _peak_resident_bytes() -> int:
         import resource
 
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    if sys.platform == "win32":
+        counters, this_process = (ctypes.c_size_t * 9)(), ctypes.c_void_p(-1)
+        ctypes.windll.psapi.GetProcessMemoryInfo(this_process, counters, ctypes.sizeof(counters))
+        return counters[1]  # PeakWorkingSetSize
     raise NotImplementedError(f"peak memory is not measured on {sys.platform}")

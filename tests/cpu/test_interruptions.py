@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -12,7 +13,9 @@ from arrayattn._mechanisms.softmax import plain_softmax
 from arrayattn_backends.cpu import CpuKernel
 from arrayattn_backends.problems import Attended, Cotangents, Factorised, Pursued, Summary
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs an interval timer")
+
+def press_control_c_soon():
+    threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
 
 
 def ones(*shape):
@@ -51,12 +54,12 @@ def interrupt_each(threads):
             if len(heard) == 1:
                 assert np.float32(1e-40) * np.float32(2) > 0, "denormals are flushed"
                 assert aa.softmax_attention(*[ones(1, 1, 2, 2)] * 3, impl="fused").min() == 1
-                signal.setitimer(signal.ITIMER_REAL, 0.05)
+                press_control_c_soon()
             else:
                 raise KeyboardInterrupt(name)  # noqa: B023
 
-        signal.signal(signal.SIGALRM, handle)
-        signal.setitimer(signal.ITIMER_REAL, 0.05)
+        signal.signal(signal.SIGINT, handle)
+        press_control_c_soon()
         with pytest.raises(KeyboardInterrupt):
             call()
     x = ones(1, 4, 300, 32)

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -56,6 +57,18 @@ def test_calls_from_several_threads_at_once(fused):
     assert_same_bits(results[1::2])
 
 
+def test_a_thread_with_a_small_stack_is_enough(fused, instruction_set):
+    """Half of what macOS gives a thread, and a quarter of what Windows does."""
+    backend, usual = fused(instruction_set), threading.stack_size(256 << 10)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            found = list(pool.map(backend.run, CALLS.values()))
+    finally:
+        threading.stack_size(usual)
+    for results, call in zip(found, CALLS.values(), strict=True):
+        assert_same_bits([results, backend.run(call)])
+
+
 def test_the_callers_and_torchs_threads_keep_their_denormals(fused):
     tiny = torch.full((1 << 20,), 1e-40)  # long enough for torch to use all its threads
     fused(threads=4).run(CALLS["rfa"])
@@ -102,12 +115,26 @@ def test_the_kernels_own_threads_serve_several_callers_and_a_fork():
         first = attend()
         with ThreadPoolExecutor(3) as pool:
             assert all(call.result() == first for call in [pool.submit(attend) for _ in range(9)])
-        in_a_fork(lambda: attend() == first)
+        if hasattr(os, "fork"):
+            in_a_fork(lambda: attend() == first)
         assert "torch" not in sys.modules
     """)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only there are torch's threads borrowed")
+@pytest.mark.skipif(sys.platform != "win32", reason="the next test is for Linux")
+def test_torchs_threads_are_borrowed_on_windows():
+    run_script("""
+        import ctypes, torch
+        count_threads = getattr(ctypes.WinDLL("libiomp5md.dll"), "__kmpc_global_num_threads")
+        assert count_threads(None) < 3
+        first = attend()
+        assert count_threads(None) == 3
+        with ThreadPoolExecutor(3) as pool:
+            assert all(call.result() == first for call in [pool.submit(attend) for _ in range(9)])
+    """)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks, and counts threads in /proc")
 def test_a_fork_does_not_wait_for_torchs_threads():
     run_script("""
         import torch

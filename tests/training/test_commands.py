@@ -177,6 +177,23 @@ def test_with_numpy_alone_info_works_and_the_rest_name_the_extra():
     assert done.stderr.count("'train' extra") == 2
 
 
+def test_a_pipe_gets_every_letter_and_may_close_early():
+    script = """if True:
+        from arrayattn._cli import info, main
+        def run(check):
+            while True:
+                print("\\u4e2d")
+        info.run = run
+        raise SystemExit(main(["info"]))
+    """
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], env=ENVIRONMENT, **pipes) as process:
+        line = process.stdout.readline()
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)
+    assert line.decode().strip() == "中"
+
+
 def test_a_killed_run_resumes(command, no_plots):
     write_ts(Path())
     line = f"train series --train a.ts {SMALL_FLAGS} --layers 1 --steps 150"
@@ -195,6 +212,7 @@ def test_a_killed_run_resumes(command, no_plots):
     assert same_weights(load("cut"), load("whole"))
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="it names a loopback device")
 def test_two_processes_match_one_at_the_same_global_batch(command, no_plots):
     write_csv(Path())
     # Missing targets and an odd batch give the processes unequal shares.

@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import shutil
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -108,6 +109,15 @@ def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, monkeypatch):
     assert sorted(contents(tmp_path)) == [CHECKPOINT, "run.json"]
     assert steps_saved(tmp_path) == 2
     assert same_weights(train("series", out=tmp_path, resume=True), train("series"))
+
+
+def test_a_file_is_replaced_though_somebody_is_reading_it(tmp_path):
+    folder = RunFolder(tmp_path)
+    folder.write(CHECKPOINT, "old")
+    with (tmp_path / CHECKPOINT).open() as reader:
+        threading.Timer(0.2, reader.close).start()  # which Windows makes the writer wait for
+        folder.write(CHECKPOINT, "new")
+    assert contents(tmp_path) == {CHECKPOINT: b"new"}
 
 
 def test_a_nan_loss_stops_the_run(tmp_path, monkeypatch):
