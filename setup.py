@@ -128,12 +128,13 @@ class BuildKernelsForTarget(build_ext):
 
     def compile_and_link(self, extension: Extension, linked: str) -> None:
         flags = ["-fPIC", "-fwrapv", "-DNDEBUG", *FLAGS]  # a local build has these from Python
-        flags += ["-O0", "-fno-sanitize=undefined"] if self.debug else []
+        flags += ["-O0"] if self.debug else []
         flags += [f"-D{name}={value}" for name, value in extension.define_macros]
+        compiler = os.environ.get("ARRAYATTN_WHEEL_COMPILER", "").split() or TARGET.compiler
 
         def run(*arguments: str) -> None:
             try:
-                subprocess.run([*TARGET.compiler, *flags, *arguments], check=True)
+                subprocess.run([*compiler, *flags, *arguments], check=True)
             except subprocess.CalledProcessError as error:
                 raise CompileError(error) from None
 

@@ -1,7 +1,7 @@
 """Installs the last commit as a stranger would, each time in a new environment and an empty folder.
 
-With no arguments it tries the wheel, the sdist, a git URL and a machine with no compiler, all with
-NumPy alone. Arguments name extras, and each is then tried on its own from the wheel.
+With no arguments it tries a wheel that it builds from the sdist, and a git URL on a machine with no
+compiler, both with NumPy alone. Arguments name extras, and each is then tried alone from the wheel.
 """
 
 import os
@@ -12,15 +12,21 @@ import tarfile
 import tempfile
 import venv
 import zipfile
+from functools import partial
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+PINS = ["--constraint", ROOT / ".ci/constraints.txt"]
 NO_COMPILER = {"CC": "no-such-compiler", "CXX": "no-such-compiler"}
 
 _ROUTE = """
-import numpy as np, arrayattn as aa
+import warnings, numpy as np, arrayattn as aa
 x = np.ones((2, 4))
-print(aa.explain(aa.linear_attention, x, x, x).path)
+with warnings.catch_warnings(record=True) as warned:
+    aa.linear_attention(x, x, x)
+path = aa.explain(aa.linear_attention, x, x, x).path
+assert len(warned) == (path == "portable"), warned
+print(path)
 """
 _LAYER = """
 import torch, arrayattn.layers.torch as layers
@@ -68,20 +74,23 @@ def check_contents(wheel, sdist, clone):
         assert name.removeprefix("backends/") in names, f"the wheel lacks {name}"
 
 
-def try_install(label, requirement, *, path="cpu", use=None, env=None):
+def try_install(label, requirement, *, path="cpu", use=None, env=None, bare_path=False):
+    """With `bare_path`, the only programs on the PATH are the new environment's own."""
     snippets = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
     with tempfile.TemporaryDirectory() as folder:
         venv.create(Path(folder, "env"), with_pip=True)
         python, empty = Path(folder, "env/bin/python"), Path(folder, "empty")
         empty.mkdir()
-        pins = ["--constraint", ROOT / ".ci/constraints.txt"]
-        run(python, "-m", "pip", "install", *pins, requirement, cwd=empty, env=env)
-        run(python, "-c", "\n".join(snippets), cwd=empty)
-        run(python.with_name("arrayattn"), "info", cwd=empty)
-        found = run(python, "-c", _ROUTE, cwd=empty).strip()
+        env = {"PYTHONPATH": ""} | (env or {}) | ({"PATH": str(python.parent)} if bare_path else {})
+        there = partial(run, cwd=empty, env=env)
+        there(python, "-m", "pip", "install", "--no-compile", *PINS, requirement)
+        there(python, "-c", "\n".join(snippets))
+        info = there(python.with_name("arrayattn"), "info")
+        assert bool(re.search(r"cpu kernel +\w+, \d+ thread", info)) == (path == "cpu"), info
+        found = there(python, "-c", _ROUTE).strip()
         assert found == path, f"{label}: calls take the {found} path, not the {path} one"
         if use:
-            run(python, *use, cwd=empty)
+            there(python, *use)
     print(f"{label}: ok", flush=True)
 
 
@@ -98,9 +107,7 @@ def main(extras):
             try_install(f"the {extra} extra", f"{wheel}[{extra}]", use=USES[extra])
         if not extras:
             try_install("wheel", wheel)
-            try_install("sdist", sdist)
-            try_install("git URL", f"git+{clone.as_uri()}")
-            try_install("no compiler", clone, path="portable", env=NO_COMPILER)
+            try_install("git URL", f"git+{clone.as_uri()}", path="portable", env=NO_COMPILER)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """Runs the CPU kernels' tests on a build of their own: under sanitizers, or for Arm under qemu.
 
 The kernels run in a program with no Python in it, so all of it is instrumented and it can be
-cross-built. Run this from the repository's root; other arguments go to pytest.
+cross-built. The target `installed` tests another Python's extension instead. Run this from the
+repository's root; other arguments go to pytest.
 """
 
 import argparse
@@ -14,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from tests.stress.kernels.bridge import Bridge
-from tests.stress.kernels.build import TARGETS, build
+from tests.stress.kernels.build import HERE, TARGETS, build
 
 TESTS = (
     "tests/cpu/test_random_calls.py",
@@ -32,26 +33,34 @@ TESTS = (
 ADDRESS_TESTS = ("tests/cpu/test_programs.py", "tests/cpu/test_step_programs.py")
 
 
+def build_runner(name, compiler):
+    """The command that runs it."""
+    target = TARGETS[name]._replace(compiler=compiler or TARGETS[name].compiler)
+    emulator = target.emulator.split()
+    for program in (shlex.split(target.compiler)[0], *emulator):
+        if not shutil.which(program):
+            sys.exit(f"{program} is missing. On Debian or Ubuntu: apt install {target.packages}")
+    return [*emulator, build(target, Path("build/kernels", name))]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("target", choices=TARGETS)
+    parser.add_argument("target", choices=[*TARGETS, "installed"])
+    parser.add_argument("--python", help="for `installed`: a command, such as a Python under qemu")
     parser.add_argument("--seed", type=int, default=0, help="of the first random call")
     parser.add_argument("--cases", type=int, default=200, help="the number of random calls")
     parser.add_argument("--compiler", help="a command, such as clang++")
     options, pytest_options = parser.parse_known_args()
 
-    target = TARGETS[options.target]
-    target = target._replace(compiler=options.compiler or target.compiler)
-    emulator = target.emulator.split()
-    for program in (shlex.split(target.compiler)[0], *emulator):
-        if not shutil.which(program):
-            sys.exit(f"{program} is missing. On Debian or Ubuntu: apt install {target.packages}")
-    runner = build(target, Path("build/kernels", options.target))
+    if options.target == "installed":
+        runner = [*shlex.split(options.python), "-I", HERE / "installed.py"]
+    else:
+        runner = build_runner(options.target, options.compiler)
 
     os.environ["ARRAYATTN_TEST_SEEDS"] = f"{options.seed}:{options.seed + options.cases}"
     os.environ.setdefault("TSAN_OPTIONS", "halt_on_error=1")
     os.environ.setdefault("UBSAN_OPTIONS", "print_stacktrace=1")
-    bridge = Bridge([*emulator, runner], options.seed)
+    bridge = Bridge(runner, options.seed)
     bridge.install()
     tests = TESTS + (ADDRESS_TESTS if options.target == "address" else ())
     failed = pytest.main(["-q", "--exitfirst", *tests, *pytest_options])
