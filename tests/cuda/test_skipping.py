@@ -50,7 +50,7 @@ class TestOnCuda(SkippingOnGpus):
     )
     def test_a_fault_in_each_kernel_is_caught(self, gpu, right, wrong):
         gpu.cupy.edit_source = lambda source: source.replace(right, wrong)
-        with pytest.raises(AssertionError, match=r"out |visits"):
+        with pytest.raises(AssertionError, match=r"out |different ways"):
             check_in_every_order(gpu)
 
 

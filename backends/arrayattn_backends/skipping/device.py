@@ -31,6 +31,7 @@ from arrayattn_backends.formulas.graph import (
     constant,
     leaf,
 )
+from arrayattn_backends.formulas.hiding import SPOILED
 from arrayattn_backends.formulas.source import functions_source
 from arrayattn_backends.problems import Array, Gradients, Pairwise
 from arrayattn_backends.skipping import proof
@@ -73,7 +74,10 @@ class SearchCode(NamedTuple):
 def search_of(formula: Formula) -> Search | None:
     """The kind of search that the formula could gain from."""
     is_rfa = formula.tame and formula.gain is not None  # whose far keys keep their share
-    if is_rfa or not proof.varies_by_place(formula):
+    flags = {
+        x for x in formula.leaves if x.op == "operand" and formula.operands[x.value] in SPOILED
+    }
+    if is_rfa or not any(map(proof.sets_tiles_apart, formula.leaves - flags)):
         return None
     is_dense = any(x.kind == "pair" for x in formula.operands)  # which may hold anything
     if not is_dense and (not formula.softmax or _may_fade(formula)):
