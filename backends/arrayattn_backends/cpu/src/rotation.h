@@ -132,15 +132,21 @@ struct Turning {
 };
 
 // Calls use(i, token(i), number, their phases or null) for stretches of tokens that follow each
-// other.
+// other. There is at least one token.
 template <class T, class Token, class Use>
 ARRAYATTN_INLINE void for_each_stretch(Index count, Token token, const Turning<T>& turning,
                                        Use use) {
+    const Index first = token(0);
+    if (token(count - 1) - first != count - 1) {
+        for (Index i = 0; i < count; ++i) {
+            use(i, token(i), 1, turning ? turning.phase(token(i)) : nullptr);
+        }
+        return;
+    }
     for (Index i = 0, some; i < count; i += some) {
-        const Index first = token(i);
-        some = token(count - 1) - first == count - 1 - i ? count - i : 1;
-        const T* const phases = turning ? turning.phases_from(first, some) : nullptr;
-        use(i, first, some, phases);
+        some = count - i;
+        const T* const phases = turning ? turning.phases_from(first + i, some) : nullptr;
+        use(i, first + i, some, phases);
     }
 }
 
