@@ -39,7 +39,12 @@ public:
             const Matrix<T> column = weights_.from(0, lane);
             const Vec<T> peak = highest(column, length_, Vec<T>(kLowest<T>));
             store(peak_ + lane, peak);
-            store(total_ + lane, exponentiate(column, length_, peak, column));
+            Vec<T> total(0);  // in parts, or the diagonal's weight would round each of the others
+            for (Index key = 0; key < length_; key += kTileKeys) {
+                const Matrix<T> some = column.from(key);
+                total = total + exponentiate(some, smaller(length_ - key, kTileKeys), peak, some);
+            }
+            store(total_ + lane, total);
         }
         if (!has_usable_totals()) return false;
         std::memcpy(call.peak.data, peak_, length_ * sizeof(T));
@@ -154,7 +159,7 @@ private:
 
     // Into `sums_`, so few of the tokens at a time that they stay in the nearest cache.
     void sum_over_tokens(Factor<T> factors, Matrix<T> tokens) const {
-        const Index parts = (length_ + kBlock<T> - 1) / kBlock<T>;
+        const Index parts = (length_ + kTileKeys - 1) / kTileKeys;
         for (Index part = 0; part < parts; ++part) {
             const Index first = length_ * part / parts, end = length_ * (part + 1) / parts;
             multiply(sums_, {factors.data + first * factors.step, factors.stride, factors.step},
