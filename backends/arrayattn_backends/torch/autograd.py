@@ -5,6 +5,7 @@ further differentiates the portable code afresh from the inputs: treating the sa
 statistics as constants would be silently wrong.
 """
 
+import inspect
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -185,6 +186,10 @@ class _Recorded(torch.autograd.Function):
             zeros = [x if axis is None else x.sum(axis, dtype=x.dtype) for x, axis in pairs]
             outputs = tuple(x[None][:0] for x in _record(*zeros))
         return outputs, (0,) * len(outputs)
+
+
+# `apply` asks for this in every call, and finding it anew would slow a short one by a few percent.
+vars(_Recorded.forward)["__signature__"] = inspect.signature(_Recorded.forward)
 
 
 @cache
