@@ -23,13 +23,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
-BENCHMARKS = ("flash", "agf", "dense")
+BENCHMARKS = ("flash", "agf", "delta", "dense", "fla")
 _PYTEST = (
     "-m",
     "pytest",
     "-q",
     "-m",
-    "gpu",
+    "gpu and not exhaustive",
     "-p",
     "no:cacheprovider",
     "-p",
@@ -48,7 +48,7 @@ class Outcome(NamedTuple):
 def steps() -> tuple[str, str, Sequence[str]]:
     """The folder of the kernels' tests, the module of their targets, and its benchmarks."""
     if sys.platform == "darwin":
-        return "tests/metal", "asv_benchmarks.metal_targets", ("rfa",)
+        return "tests/metal", "asv_benchmarks.metal_targets", ("rfa", "delta")
     return "tests/cuda", "asv_benchmarks.gpu_targets", BENCHMARKS
 
 

@@ -1,8 +1,10 @@
 """The GPU speed targets, in bfloat16, as ratios of interleaved runs. gpu_report.py runs these.
 
-python -m asv_benchmarks.gpu_targets {device,flash,agf,dense}
+python -m asv_benchmarks.gpu_targets {device,flash,agf,dense,delta,fla}
 """
 
+import importlib.util
+import inspect
 import platform
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -43,6 +45,8 @@ class Targets(NamedTuple):
     agf_shape: tuple[int, int, int, int] = (16, 8, 16384, 64)
     seconds: float = 2.0  # for each ratio
     calls: int = 10  # queued between two waits for the device
+    delta_shape: tuple[int, int, int, int] = (4, 16, 4096, 128)
+    long_delta_shape: tuple[int, int, int, int] = (1, 16, 32768, 128)
 
     def flash(self) -> Iterator[Result]:
         data, dynamics, _ = self._checked_rfa()
@@ -90,6 +94,54 @@ class Targets(NamedTuple):
         detail = f"{self._times(found)}; the copy moves {bandwidth / 1e9:.0f} GB/s"
         yield Result(title, 1 / found.ratio, 0.5, False, detail)
 
+    def delta(self) -> Iterator[Result]:
+        args = self._checked_delta(self.long_delta_shape)
+
+        def sdpa(q: Array, k: Array, v: Array) -> Array:
+            return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+        found = self._compare(self._work(_delta, args, True), self._work(sdpa, args[:3], True))
+        title = f"Gated DeltaNet {self.long_delta_shape}, {_passes(True)}, time over causal SDPA's"
+        yield Result(title, found.ratio, 0.3, True, self._times(found))
+
+        module = "transformers.models.qwen3_5.modeling_qwen3_5"
+        # Its time is that of hundreds of launches, so a few calls are enough.
+        yield from self._replace(calls=2)._delta_peer(module, "torch_chunk_gated_delta_rule", 0.2)
+
+    def fla(self) -> Iterator[Result]:
+        yield from self._delta_peer("fla.ops.gated_delta_rule", "chunk_gated_delta_rule", 1.3)
+
+    def _delta_peer(self, module: str, name: str, limit: float) -> Iterator[Result]:
+        package = module.partition(".")[0]
+        if importlib.util.find_spec(package) is None:
+            print(f"Gated DeltaNet is not timed against {package}, which is not installed")
+            return
+        peer = getattr(importlib.import_module(module), name)
+        if package == "transformers":  # whose wrapper would hand the call to fla
+            peer = inspect.unwrap(peer)
+        args = self._checked_delta(self.delta_shape)
+        by_token = [x.transpose(1, 2).contiguous() for x in args]
+
+        def theirs(q: Array, k: Array, v: Array, g: Array, beta: Array) -> Array:
+            return peer(q, k, v, g=g, beta=beta)[0]
+
+        _require_close([theirs(*by_token).transpose(1, 2)], [_delta(*args).float()])
+        found = self._compare(self._work(_delta, args, True), self._work(theirs, by_token, True))
+        title = f"Gated DeltaNet {self.delta_shape}, {_passes(True)}, time over {package}'s"
+        yield Result(title, found.ratio, limit, True, self._times(found))
+
+    def _checked_delta(self, shape: Sequence[int]) -> list[Array]:
+        """Inputs on whose last head the kernels match the portable path in float32."""
+        q, k, v, cotangent = self._random(4, shape)
+        q, k = (torch.nn.functional.normalize(x.float(), dim=-1).bfloat16() for x in (q, k))
+        g, beta = torch.rand(2, *shape[:3], device=q.device)
+        args = [q, k, v, -0.2 * g, beta]
+        found = self.library.differentiate(_delta, args, cotangent)
+        *last, d_last = (x[-1:, -1:].float() for x in (*args, cotangent))
+        expected = self.library.differentiate(lambda *x: _delta(*x, impl="portable"), last, d_last)
+        _require_close([x[-1:, -1:] for x in found], expected)
+        return args
+
     def _random(self, count: int, shape: Sequence[int]) -> list[Array]:
         torch.manual_seed(0)
         return [torch.randn(shape, device=self.library.device).bfloat16() for _ in range(count)]
@@ -131,6 +183,10 @@ class Targets(NamedTuple):
 
 def _rfa(q: Array, k: Array, v: Array, *dynamics: Array) -> Array:
     return aa.rfa_attention(q, k, v, aa.Dynamics(*dynamics), causal=True, impl="fused")
+
+
+def _delta(q: Array, k: Array, v: Array, g: Array, beta: Array, impl: str = "fused") -> Array:
+    return aa.recurrent_attention(q, k, v, log_decay=g, beta=beta, impl=impl)
 
 
 def _passes(backward: bool) -> str:

@@ -1,11 +1,12 @@
-"""The speed targets on an Apple GPU, in float16, as ratios of interleaved runs.
+"""The speed targets on an Apple GPU, in 16 bits, as ratios of interleaved runs.
 
-python -m asv_benchmarks.metal_targets {device,rfa}
+python -m asv_benchmarks.metal_targets {device,rfa,delta}
 """
 
 import platform
 import sys
 from collections.abc import Iterator
+from functools import partial
 from importlib import metadata
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ class Targets(NamedTuple):
     shape: tuple[int, int, int, int] = (4, 8, 2048, 64)
     seconds: float = 2.0  # for each ratio
     calls: int = 10  # queued between two waits for the device
+    delta_shape: tuple[int, int, int, int] = (1, 16, 4096, 128)
 
     def rfa(self) -> Iterator[Result]:
         host = [x.astype(np.float16) for x in random_arrays(4, self.shape)]
@@ -57,6 +59,41 @@ class Targets(NamedTuple):
             times = (1e3 * x / self.calls for x in (timed.seconds, timed.baseline_seconds))
             yield Result(
                 title, timed.ratio, limit, True, "{:.3f} ms against {:.3f} ms".format(*times)
+            )
+
+    def delta(self) -> Iterator[Result]:
+        shape, rng = self.delta_shape, np.random.default_rng(0)
+        q, k, v, d_out = random_arrays(4, shape)
+        q, k = (x / np.linalg.norm(x, axis=-1, keepdims=True) for x in (q, k))
+        *data, cotangent = (mx.array(x).astype(mx.bfloat16) for x in (q, k, v, d_out))
+        g, beta = mx.array(rng.random((2, *shape[:3]), np.float32))
+        args = [*data, -0.2 * g, beta]
+
+        def ours(q: Array, k: Array, v: Array, g: Array, beta: Array, impl: str = "fused") -> Array:
+            return aa.recurrent_attention(q, k, v, log_decay=g, beta=beta, scale=1.0, impl=impl)
+
+        def baseline(q: Array, k: Array, v: Array, g: Array, beta: Array) -> Array:
+            return mx.fast.gated_delta_update(q, k, v, mx.exp(g), beta)[0]
+
+        def last_head(x: Array) -> Array:
+            return np.array(x[-1:, -1:].astype(mx.float32))
+
+        exact = partial(aa.vjp, aa.recurrent_attention, scale=1.0, impl="portable")
+        gates = dict(zip(("log_decay", "beta"), map(last_head, args[3:]), strict=True))
+        out, pullback = exact(*map(last_head, data), wrt=list(gates), **gates)
+        expected = [out, *pullback(last_head(cotangent))]
+        *by_token, turned = (mx.contiguous(x.swapaxes(1, 2)) for x in (*args, cotangent))
+        found = [baseline(*by_token).swapaxes(1, 2), *MLX().differentiate(ours, args, cotangent)]
+        for x, right in zip(found, [out, *expected], strict=True):
+            assert_close(last_head(x), right, 8 * _TOLERANCE)  # bfloat16 has three bits fewer
+
+        for passes, pulls in (("forward", (None, None)), ("with backward", (cotangent, turned))):
+            works = self._work(ours, args, pulls[0]), self._work(baseline, by_token, pulls[1])
+            timed = interleave(*works, budget=self.seconds)
+            title = f"Gated DeltaNet {shape}, {passes}, time over mx.fast's"
+            times = (1e3 * x / self.calls for x in (timed.seconds, timed.baseline_seconds))
+            yield Result(
+                title, timed.ratio, 1.2, True, "{:.3f} ms against {:.3f} ms".format(*times)
             )
 
     def _work(self, function: Function, args: list[Array], cotangent: Array | None) -> Work:

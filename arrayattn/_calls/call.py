@@ -12,6 +12,7 @@ from arrayattn._engines.documents import segments_of
 from arrayattn._engines.portable import Blank
 from arrayattn._routing.choice import Problem, Tokenwise, choose
 from arrayattn._routing.dispatch import NUMPY, backend_of
+from arrayattn._routing.first_use import Wanted
 from arrayattn_backends.problems import (
     Array,
     Attended,
@@ -100,13 +101,13 @@ class Call(NamedTuple):
     @overload
     def kernel(self, problem: Pairwise) -> PairwiseKernel: ...
     @overload
-    def kernel(self, problem: Recurrent) -> RecurrentKernel: ...
+    def kernel(self, problem: Recurrent, wanted: Wanted = None) -> RecurrentKernel: ...
     @overload
     def kernel(self, problem: Factorised) -> FactorisedKernel: ...
-    def kernel(self, problem: Problem) -> Any:
+    def kernel(self, problem: Problem, wanted: Wanted = None) -> Any:
         if self.blank:
             return Blank(self.backend)
-        return choose(self.backend, self.impl, problem, None, self.traced)[0]
+        return choose(self.backend, self.impl, problem, wanted, self.traced)[0]
 
     def segments(self, arrays: Arrays) -> Segments | None:
         labels = arrays.get("segments")

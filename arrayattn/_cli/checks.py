@@ -5,12 +5,21 @@ from functools import partial
 
 import numpy as np
 
+from arrayattn._engines.causal_factors import as_recurrent
+from arrayattn._mechanisms.gated import gated_formula
 from arrayattn._mechanisms.rfa import far_formula, rfa_formula
 from arrayattn._mechanisms.softmax import plain_softmax
 from arrayattn._routing.dispatch import backend_of, first_use_subjects
-from arrayattn._routing.first_use import CompiledOnUse, failure
-from arrayattn._routing.samples import Problem
-from arrayattn_backends.problems import Array, Dropout, Factorised, FarField, Pairwise
+from arrayattn._routing.first_use import CompiledOnUse, Problem, failure
+from arrayattn_backends.problems import (
+    Array,
+    Dropout,
+    Factorised,
+    FarField,
+    Pairwise,
+    Recurrent,
+    Segments,
+)
 from arrayattn_backends.protocols import Backend
 
 
@@ -21,6 +30,8 @@ def all_checks() -> Iterator[tuple[str, Callable[[], str | None]]]:
         for width in widths:
             with backend.scope(like):
                 models = _models(backend, like, width)
+                if width == max(x for x in widths if x <= 128):  # each takes long to compile
+                    models += _recurrent_models(backend, like, width)
             for model in models:
                 if kernel.refusal(model) is None:
                     label = f"{backend.name}: {kernel.variant(model)}"
@@ -31,6 +42,8 @@ def _both_passes(kernel: CompiledOnUse, backend: Backend, model: Problem) -> str
     wanted = set("qkv")
     if isinstance(model, Pairwise) and model.omega is not None:
         wanted |= {"omega", *(operand.name for operand in model.formula.operands)}
+    if isinstance(model, Recurrent):
+        wanted |= {operand.name for operand in model.formula.operands}
     return failure(kernel, backend, model, frozenset(wanted))
 
 
@@ -58,4 +71,15 @@ def _models(backend: Backend, like: Array, width: int) -> list[Problem]:
         query_times=times,
         dropout=Dropout(0.5, zeros(xp.int32, 2)),
     )
-    return [softmax, rfa, timed, Factorised(x, x, x, None, True)]
+    ends = zeros(xp.int32, 1, 1)
+    packed = Factorised(x, x, x, None, False, segments=Segments(ends, ends))
+    return [softmax, rfa, timed, packed]
+
+
+def _recurrent_models(backend: Backend, like: Array, width: int) -> list[Problem]:
+    """Gated DeltaNet, and causal linear attention."""
+    x = backend.from_numpy(np.zeros((1, 1, 1, width)), like, like.dtype)
+    gate = backend.from_numpy(np.zeros((1, 1, 1)), like, backend.xp.float32)
+    formula = gated_formula("scale:head:float log_decay:token:float beta:token:float ")
+    gated_delta = Recurrent(x, x, x, formula, (gate[0], gate, gate), 1, 1)
+    return [gated_delta, as_recurrent(Factorised(x, x, x, None, True))]

@@ -31,7 +31,7 @@ def _step(
 
 
 @cache
-def _formula(described: str) -> Recurrence:
+def gated_formula(described: str) -> Recurrence:
     operands = operands_of(described)
     recording = trace_state(_step, "recurrent_attention", {x.name: x.kind for x in operands})
     return recurrence_of(recording.as_text(), operands)
@@ -39,7 +39,7 @@ def _formula(described: str) -> Recurrence:
 
 class Gated(StateOperation):
     def formula(self) -> Recurrence:
-        return _formula(self.operands)
+        return gated_formula(self.operands)
 
 
 @mechanism

@@ -157,7 +157,8 @@ class StateOperation(Operation):
         self, call: Call, arrays: Arrays, results: Results, cotangents: Cotangents
     ) -> Gradients:
         problem = self.problem(call, arrays)
-        found = call.kernel(problem).recurrent_backward(problem, StateCotangents(*cotangents))
+        kernel = call.kernel(problem, cotangents.wanted)
+        found = kernel.recurrent_backward(problem, StateCotangents(*cotangents))
         of_heads = {x.name for x in problem.formula.operands if x.kind == "head"}
         return {
             name: sum_heads(call.backend.xp, x, arrays[name].shape[name not in of_heads])

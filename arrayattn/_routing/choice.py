@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, cast
 
-from arrayattn._engines.causal_factors import for_problem
+from arrayattn._engines.causal_factors import as_recurrent, for_problem
 from arrayattn._engines.portable import Blank, Portable
 from arrayattn._routing.first_use import CompiledOnUse, Wanted, distrust
 from arrayattn_backends.problems import Factorised, Pairwise, Recurrent, Rotation, SoftmaxFactor
@@ -47,7 +47,7 @@ def choose(
 ) -> tuple[Any, str | None]:
     """What solves the problem, with its engine's protocol, and the reason if that is no kernel.
 
-    `wanted` is given for a pairwise backward. Autodiff can follow portable code that is `traced`.
+    `wanted` is given for a pairwise or recurrent backward. Autodiff can follow `traced` code.
     """
     if 0 in problem.q.shape:
         return Blank(backend), "an axis is empty, so there is nothing to compute"
@@ -128,9 +128,15 @@ def _kernel_or_reason(backend: Backend, problem: Problem, wanted: Wanted) -> Ker
                 f"the {kernel.name} kernel has no {type(problem).__name__.lower()} engine"
             )
             continue
-        reason = kernel.refusal(problem)
-        if reason is None and kernel.compiled_on_use:
-            reason = distrust(cast(CompiledOnUse, kernel), backend, cast(Any, problem), wanted)
+        if not own.compiled_on_use:
+            reason = kernel.refusal(problem)
+        else:
+            asked = problem
+            if isinstance(problem, Factorised) and kernel is not own:  # both passes at once
+                asked = as_recurrent(problem)
+                wanted = frozenset(x.name for x in asked.formula.operands if x.type == "float")
+            compiled = cast(CompiledOnUse, own)
+            reason = own.refusal(asked) or distrust(compiled, backend, asked, wanted)
         if reason is None:
             return kernel
         reasons.append(reason)

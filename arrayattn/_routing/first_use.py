@@ -13,15 +13,17 @@ from typing import Any, Protocol
 import numpy as np
 
 from arrayattn._engines.arrays import sum_heads, sum_to
-from arrayattn._engines.causal_factors import for_problem
 from arrayattn._engines.portable import Portable
 from arrayattn._routing.dispatch import NUMPY
-from arrayattn._routing.samples import Problem, Sample, samples
-from arrayattn_backends.problems import Array, Factorised, Pairwise
+from arrayattn._routing.samples import Sample, samples
+from arrayattn._routing.state_samples import StateSample, state_samples
+from arrayattn_backends.problems import Array, Factorised, Pairwise, Recurrent
 from arrayattn_backends.protocols import Backend, Kernel
 from arrayattn_backends.skipping.device import search_for
 
-Wanted = frozenset[str] | None  # the gradients of a pairwise backward, or None for the forward
+Problem = Pairwise | Recurrent | Factorised
+AnySample = Sample | StateSample
+Wanted = frozenset[str] | None  # the gradients of a backward, or None for the forward
 
 # By the data's epsilon: the relative L2 error of each array, which is several times what rounding
 # gives; the share of its terms' size below which a gradient is judged on that; and the size of an
@@ -31,6 +33,7 @@ _LIMITS = {
     2.0**-10: (4e-3, 1.0, 2.0**-12),
     2.0**-7: (3e-2, 1.0, 2.0**-100),
 }
+_REFERENCE = Portable(NUMPY)
 _NUDGE = 2.0**-20
 # A rule may magnify rounding. It is then allowed this many times what rounding does to the portable
 # path, but never more than the last number, beyond which the check would say nothing.
@@ -75,7 +78,12 @@ def failure(kernel: CompiledOnUse, backend: Backend, model: Problem, wanted: Wan
     def runs_alike(problem: Problem) -> bool:
         return kernel.refusal(problem) is None and kernel.variant(problem) == variant
 
-    for on_host, on_device in samples(backend, model, runs_alike):
+    made = (
+        state_samples(backend, model)
+        if isinstance(model, Recurrent)
+        else samples(backend, model, runs_alike)
+    )
+    for on_host, on_device in made:
         try:
             with backend.scope(model.q):
                 found = _solve(kernel, backend, on_device, wanted)
@@ -87,18 +95,14 @@ def failure(kernel: CompiledOnUse, backend: Backend, model: Problem, wanted: Wan
     return None
 
 
-def _reference(problem: Problem) -> Kernel:
-    return for_problem(Portable(NUMPY), problem)
-
-
 def _disagreement(
-    found: dict[str, Array], sample: Sample, wanted: Wanted, epsilon: float
+    found: dict[str, Array], sample: AnySample, wanted: Wanted, epsilon: float
 ) -> str | None:
     """How the results differ from the reference's, each judged on its own scale, or None.
 
     A rule may give NaN for our numbers, and its output must then do so too.
     """
-    expected = _solve(_reference(sample.problem), NUMPY, sample, wanted)
+    expected = _solve(_REFERENCE, NUMPY, sample, wanted)
     nudged = cache(lambda: _nudged(sample, wanted))
     blurred = cache(lambda: [_blurred(sample, wanted, epsilon, seed) for seed in range(3)])
     tolerance, share_of_terms, smallest = _LIMITS[epsilon]
@@ -132,23 +136,22 @@ def _disagreement(
     return None
 
 
-def _nudged(sample: Sample, wanted: Wanted) -> dict[str, Array]:
+def _nudged(sample: AnySample, wanted: Wanted) -> dict[str, Array]:
     """The results once each number that a backward starts from has moved by a small share.
 
     A gradient moves by that share of the size of the terms that it sums, however they cancel.
     """
-    (problem, cotangents), rng = sample, np.random.default_rng(0)
+    rng = np.random.default_rng(0)
 
     def nudge(x: Array) -> Array:
         return None if x is None else x * (1 + _NUDGE * rng.standard_normal(x.shape))
 
-    cotangents = cotangents._replace(out=nudge(cotangents.out), lse=nudge(cotangents.lse))
-    return _solve(_reference(problem), NUMPY, Sample(problem, cotangents), wanted, nudge)
+    return _solve(_REFERENCE, NUMPY, _with_cotangents(sample, nudge), wanted, nudge)
 
 
-def _blurred(sample: Sample, wanted: Wanted, epsilon: float, seed: int) -> dict[str, Array]:
+def _blurred(sample: AnySample, wanted: Wanted, epsilon: float, seed: int) -> dict[str, Array]:
     """The portable results in float32, with noise where a kernel rounds to the data's dtype."""
-    (problem, cotangents), rng = sample, np.random.default_rng(seed)
+    problem, rng = sample.problem, np.random.default_rng(seed)
 
     def narrow(x: Array) -> Array:
         return x.astype(np.float32) if x is not None and x.dtype == np.float64 else x
@@ -159,17 +162,27 @@ def _blurred(sample: Sample, wanted: Wanted, epsilon: float, seed: int) -> dict[
     if isinstance(problem, Pairwise):
         q, k, v = map(narrow if problem.omega is None else blur, problem[:3])
         operands, sinks = tuple(map(narrow, problem.operands)), narrow(problem.sinks)
-        sample = Sample(
-            problem._replace(q=q, k=k, v=v, operands=operands, sinks=sinks),
-            cotangents._replace(out=narrow(cotangents.out), lse=narrow(cotangents.lse)),
-        )
-    return _solve(_reference(problem), NUMPY, sample, wanted, blur)
+        narrowed = problem._replace(q=q, k=k, v=v, operands=operands, sinks=sinks)
+        sample = _with_cotangents(sample, narrow, narrowed)
+    elif isinstance(problem, Recurrent):
+        (q, k, v), operands = map(blur, problem[:3]), tuple(map(narrow, problem.operands))
+        initial = tuple(map(narrow, problem.initial or ()))
+        blurred = problem._replace(q=q, k=k, v=v, operands=operands, initial=initial)
+        sample = _with_cotangents(sample, narrow, blurred)
+    return _solve(_REFERENCE, NUMPY, sample, wanted, blur)
+
+
+def _with_cotangents(sample: Any, change: Callable[[Array], Array], problem: Any = None) -> Any:
+    """The sample with both its cotangents changed, and perhaps with another problem."""
+    out, second, wanted = sample.cotangents
+    cotangents = sample.cotangents._make((change(out), change(second), wanted))
+    return sample._make((problem or sample.problem, cotangents))
 
 
 def _solve(
     kernel: Any,
     backend: Backend,
-    sample: Sample,
+    sample: AnySample,
     wanted: Wanted,
     spoil_output: Callable[[Array], Array] = lambda x: x,
 ) -> dict[str, Array]:
@@ -178,6 +191,8 @@ def _solve(
     def on_host(x: Array) -> Array:
         return backend.to_numpy(x).astype(np.float64)
 
+    if isinstance(sample, StateSample):
+        return _solve_recurrence(kernel, sample, wanted, on_host)
     problem, cotangents = sample
     shapes = {name: tuple(getattr(problem, name).shape) for name in "qkv"}
     gradients: dict[str, Array] = {}
@@ -205,6 +220,19 @@ def _solve(
         x = on_host(gradients[name]) if name in gradients else np.zeros(shape)
         summed = sum_heads(np, x, shape[1]) if name in ("k", "v") else sum_to(np, x, shape)
         results[f"the gradient of {name}"] = summed
+    return results
+
+
+def _solve_recurrence(
+    kernel: Any, sample: StateSample, wanted: Wanted, on_host: Callable[[Array], Array]
+) -> dict[str, Array]:
+    problem, cotangents = sample
+    out, last = kernel.recurrent_forward(problem)
+    names = ("the output", "the last state", "the last peak", "the last total")
+    results = dict(zip(names, map(on_host, (out, *last)), strict=False))
+    if wanted is not None:
+        gradients = kernel.recurrent_backward(problem, cotangents._replace(wanted=wanted))
+        results |= {f"the gradient of {x}": on_host(gradients[x]) for x in gradients if x in wanted}
     return results
 
 

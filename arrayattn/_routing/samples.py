@@ -86,10 +86,9 @@ def samples(
     narrower = {"width": max(first.width - 2, 2), "value_width": max(first.value_width - 2, 2)}
     busy: list[dict[str, Any]] = [narrower, {"key_heads": 1}, {"key_mask": True}]
     if isinstance(model, Factorised):
-        flipped: list[dict[str, Any]] = [{"right": None if model.causal else 0}]
         other: list[dict[str, Any]] = [{"filter": not first.filter}]
         packed: list[dict[str, Any]] = [{"segments": not first.segments}]
-        variations = [flipped + busy, other + busy, other + flipped, packed, packed + flipped]
+        variations = [busy, other + busy, packed, other + packed]
     else:
         busy += [{"left": 90, "right": 40}, {"start_by_item": True}, {"wide_out": True}]
         busy += [{"segments": True}] + [{"lse": True}] * model.formula.softmax
@@ -130,7 +129,7 @@ def _form_of(model: Problem) -> Form:
     form = Form(model.q.shape[-1], model.v.shape[-1], length, length)
     form = form._replace(key_mask=model.key_mask is not None, segments=model.segments is not None)
     if isinstance(model, Factorised):
-        return form._replace(right=0 if model.causal else None, filter=model.filter is not None)
+        return form._replace(filter=model.filter is not None)
     return form._replace(
         left=None if model.left is None else 90,
         right=model.right and 40,
@@ -167,7 +166,7 @@ def _sample(backend: Backend, model: Problem, form: Form, place: Place) -> Sampl
         s, theta = data(HEADS, form.queries, form.width), rng.uniform(0.2, 1, (HEADS, 3))
         recurrence = ((1.0, 0.0, 0.0), (1.5, 0.0, 0.5))
         graph_filter = GraphFilter(s, place(theta, working), recurrence) if form.filter else None
-        whole = Factorised(q, k, v, graph_filter, form.right == 0, key_mask, segments=segments)
+        whole = Factorised(q, k, v, graph_filter, False, key_mask, segments=segments)
         return Sample(whole, Cotangents(d_out, None, frozenset()))
 
     start = form.keys - form.queries

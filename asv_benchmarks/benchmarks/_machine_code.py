@@ -88,6 +88,27 @@ def tile_instructions(text: str, kernel: str) -> list[str]:
     return [name for name in [*best[end], code[end].name] if not name.startswith("PMTRIG")]
 
 
+def weighed_count(text: str, kernel: str, rounds: list[int]) -> float:
+    """A kernel's instructions, each times the rounds of the loops around it.
+
+    A loop has `rounds[n]` if the lowest of its own marks is `pmevent n`, and otherwise one. If it
+    has been partly unrolled, it has that mark several times.
+    """
+    text = text.split(f"\n.text.{kernel}:")[1].split("\n.text.")[0]
+    code, labels = _parsed(text)
+    bits = iter(re.findall(r"PMTRIG (\w+)", text))
+    marks = {
+        i: int(next(bits), 16).bit_length() - 1 for i, x in enumerate(code) if "PMTRIG" in x.name
+    }
+    weights = [float(i not in marks) for i in range(len(code))]
+    ends = {labels[x.target]: i for i, x in enumerate(code) if x.target and labels[x.target] < i}
+    for start, end in sorted(ends.items(), key=lambda loop: loop[1] - loop[0]):
+        own = [marks.pop(i) for i in range(start, end) if i in marks]
+        times = rounds[min(own)] / own.count(min(own)) if own else 1
+        weights[start : end + 1] = [x * times for x in weights[start : end + 1]]
+    return sum(weights)
+
+
 def _parsed(text: str) -> tuple[list[Instruction], dict[str, int]]:
     code: list[Instruction] = []
     labels = {}

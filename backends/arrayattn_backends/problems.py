@@ -130,7 +130,7 @@ class Recurrent(NamedTuple):
 
     A state is a (B, heads, D, Dv) array in the working dtype, followed by a peak and a total of
     shape (B, heads, D) if the formula `carries` them. The forward gives the (B, H, N, Dv) output in
-    the working dtype, and the last state with `state_heads`.
+    the data's dtype or the working one, and the last state with `state_heads`.
     """
 
     q: Array  # (B, heads, N, D)

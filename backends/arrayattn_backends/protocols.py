@@ -76,7 +76,7 @@ class RecurrentKernel(Kernel, Protocol):
 
 
 class FactorisedKernel(Kernel, Protocol):
-    """A causal problem comes only to one that lacks the recurrent engine."""
+    """No causal problem comes to one: `CausalFactors` gives those to the recurrent engine."""
 
     def factorised_forward(self, problem: Factorised) -> tuple[Array, Summary]:
         """The output, and the summary of all keys, `past` included."""

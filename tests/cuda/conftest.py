@@ -7,14 +7,18 @@ from tests.libraries import LIBRARIES
 _REAL = LIBRARIES["torch_cuda"].absence is None and LIBRARIES["cupy"].absence is None
 
 
-@pytest.fixture
-def checked_gpu(monkeypatch):
-    """An emulated GPU behind NumPy's and torch's public calls."""
+def emulated_gpu(monkeypatch):
     if build.ABSENCE:
         pytest.skip(build.ABSENCE)
     from tests.cuda.emulator.gpu import EmulatedGpu
 
     return EmulatedGpu(monkeypatch)
+
+
+@pytest.fixture
+def checked_gpu(monkeypatch):
+    """An emulated GPU behind NumPy's and torch's public calls."""
+    return emulated_gpu(monkeypatch)
 
 
 @pytest.fixture

@@ -9,8 +9,10 @@ from tests.emulation.launch import ORDERS, KernelFaultError
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("causal", [False, True], ids=["whole", "causal"])
-@pytest.mark.parametrize("mechanism", ["softmax", "rfa", "agf"])
+@pytest.mark.parametrize(
+    ("mechanism", "causal"),
+    [("softmax", False), ("softmax", True), ("rfa", False), ("rfa", True), ("agf", False)],
+)
 def test_every_order_of_threads_gives_the_same_bits(gpu, mechanism, causal, dtype):
     """Linear attention meets the same barriers as AGF."""
     options = {"key_mask": padding(1, 135)} if causal else {}

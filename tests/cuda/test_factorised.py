@@ -5,7 +5,6 @@ import pytest
 
 import arrayattn as aa
 from arrayattn_backends.cuda.programs import DTYPES
-from tests import spoiled_tokens
 from tests.backends import Backend
 from tests.calls import rounded
 from tests.compare import TOLERANCE, Reference, assert_close
@@ -14,19 +13,16 @@ from tests.libraries import LIBRARIES
 from tests.packed_factors import assert_nan_stays_in_its_document, labels, packed_case
 
 both_mechanisms = pytest.mark.parametrize("mechanism", ["agf", "linear"])
-either_way = pytest.mark.parametrize("causal", [False, True], ids=["whole", "causal"])
 
 
 @both_mechanisms
-@either_way
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("width", [64, 128])
-def test_every_variant(cuda, mechanism, causal, dtype, width):
-    cuda.check(call_in(dtype, mechanism, heads=1, length=70, width=width, causal=causal), dtype)
+def test_every_variant(cuda, mechanism, dtype, width):
+    cuda.check(call_in(dtype, mechanism, heads=1, length=70, width=width), dtype)
 
 
 @both_mechanisms
-@either_way
 @pytest.mark.parametrize(
     "sizes",
     [
@@ -37,33 +33,31 @@ def test_every_variant(cuda, mechanism, causal, dtype, width):
     ],
     ids=str,
 )
-def test_shapes(cuda, mechanism, causal, sizes):
-    cuda.check(call_in("float32", mechanism, causal=causal, **sizes))
+def test_shapes(cuda, mechanism, sizes):
+    cuda.check(call_in("float32", mechanism, **sizes))
 
 
 @both_mechanisms
-@either_way
-def test_three_runs_with_padding(cuda, mechanism, causal):
+def test_three_runs_with_padding(cuda, mechanism):
     key_mask = padding(3, 530)
     key_mask[1, :300] = key_mask[2] = False
     sizes = {"batch": (3,), "heads": 1, "length": 530}
-    call = call_in("float32", mechanism, **sizes, causal=causal, key_mask=key_mask)
+    call = call_in("float32", mechanism, **sizes, key_mask=key_mask)
     result = cuda.check(with_garbage(call), expected=call.reference())
     assert not result["out"][2].any()
     assert not result["grad_k"][1, :, :300].any()
 
 
-@either_way
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("keys", ["rising", "falling", "leaping"])
-def test_keys_that_differ_by_hundreds(cuda, causal, dtype, keys):
-    call = call_in(dtype, "agf", heads=1, length=290, causal=causal)
+def test_keys_that_differ_by_hundreds(cuda, dtype, keys):
+    call = call_in(dtype, "agf", heads=1, length=290)
     trend = 3.0 * np.arange(290)[:, None]
     leaps = np.random.default_rng(0).choice([-300, 0, 400], (290, 4), p=[0.5, 0.49, 0.01])
     k = call.args["k"] + {"rising": trend, "falling": -trend, "leaping": leaps}[keys]
     call = call.but(k=rounded(k, dtype))
     expected = call.reference()
-    if (dtype, keys, causal) == ("float16", "rising", False):
+    if (dtype, keys) == ("float16", "rising"):
         # The last key has nearly all the weight, so its gradient's two terms all but cancel. Each
         # comes from sums that were rounded to TF32 twice, which counts as terms twice the size.
         sizes = call.term_sizes()
@@ -72,21 +66,18 @@ def test_keys_that_differ_by_hundreds(cuda, causal, dtype, keys):
 
 
 @both_mechanisms
-@either_way
-def test_packed_documents(cuda, mechanism, causal):
-    call, expected = packed_case(mechanism, causal)
+def test_packed_documents(cuda, mechanism):
+    call, expected = packed_case(mechanism, False)
     cuda.check(call, expected=expected)
 
 
-@either_way
-def test_nan_stays_in_its_document(cuda, causal):
-    assert_nan_stays_in_its_document(cuda, "agf", causal)
+def test_nan_stays_in_its_document(cuda):
+    assert_nan_stays_in_its_document(cuda, "agf", False)
 
 
-@either_way
-def test_a_document_across_three_runs_in_16_bits(cuda, causal):
+def test_a_document_across_three_runs_in_16_bits(cuda):
     segments = labels([(3, 20, 520, 9, 8)])
-    call = call_in("bfloat16", "agf", heads=1, length=560, causal=causal, segments=segments)
+    call = call_in("bfloat16", "agf", heads=1, length=560, segments=segments)
     expected = Backend(LIBRARIES["numpy"], "portable").run(call, "float64")
     cuda.check(call, "bfloat16", expected=expected)
 
@@ -97,7 +88,7 @@ def test_filters(cuda, order, basis):
     cuda.check(call_in("float32", "agf", length=35, basis=basis).but(theta=theta))
 
 
-@pytest.mark.parametrize("mechanism", ["agf", "linear", "softmax", "rfa"])
+@pytest.mark.parametrize("mechanism", ["softmax", "rfa"])
 def test_decoding_in_pieces(cuda, mechanism):
     call = call_in("float32", mechanism, kv_heads=1, length=45, width=8, causal=True)
     function, args, _ = cuda.bind(call)
@@ -108,8 +99,3 @@ def test_decoding_in_pieces(cuda, mechanism):
         pieces.append(cuda.library.numpy(out))
     expected = call.reference(gradients=False)["out"]
     assert_close(np.concatenate(pieces, axis=2), expected, TOLERANCE["float32"])
-
-
-@pytest.mark.parametrize("name", spoiled_tokens.LINEAR_CASES)
-def test_a_spoiled_token_reaches_only_the_rows_that_see_it(cuda, name):
-    spoiled_tokens.LINEAR_CASES[name].check(cuda, gradients="q")

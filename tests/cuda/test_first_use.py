@@ -136,7 +136,7 @@ def test_the_checks_cover_each_mechanism(checked_gpu, monkeypatch):
     monkeypatch.setattr(cuda_package, "installed", lambda: [(checked_gpu.kernels["torch"], like)])
     monkeypatch.setattr(cuda_package, "WIDTHS", (64,))
     results = {label: check() for label, check in all_checks()}
-    assert len(results) == 4
+    assert len(results) == 6
     assert set(results.values()) == {None}, results
 
 

@@ -24,6 +24,17 @@ def test_each_benchmark_checks_and_then_runs_the_kernels(gpu, monkeypatch, name,
         list(getattr(TINY, name)())
 
 
+@pytest.mark.exhaustive
+def test_gated_deltanet_is_checked_and_then_timed_against_its_peers(gpu):
+    tiny = TINY._replace(delta_shape=(1, 2, 20, 8), long_delta_shape=(1, 1, 40, 8))
+    assert [x.limit for x in tiny.delta()] == [0.3, 0.2]
+    assert {"delta", "fla"} < set(gpu_report.BENCHMARKS)
+
+    gpu.cupy.pick_blocks = lambda name, blocks: blocks[:-1] if "pull" in name else blocks
+    with pytest.raises(SystemExit, match="Not timed"):
+        list(tiny.delta())
+
+
 def test_a_step_that_hangs_is_stopped(monkeypatch):
     monkeypatch.setattr(gpu_report, "_GRACE_SECONDS", 0.1)
     code = "import signal, time; signal.signal(signal.SIGINT, signal.SIG_IGN); time.sleep(600)"

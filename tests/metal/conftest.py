@@ -9,8 +9,7 @@ from tests.libraries import HAS_APPLE_GPU, LIBRARIES
 from tests.metal.emulator import compiler
 
 
-@pytest.fixture
-def checker():
+def require_checker():
     """Skips where the checker cannot run. On Linux in CI that is a failure."""
     if absence := compiler.ABSENCE or build.ABSENCE or LIBRARIES["mlx"].absence:
         if os.environ.get("CI") and sys.platform == "linux":
@@ -18,12 +17,21 @@ def checker():
         pytest.skip(absence)
 
 
-@pytest.fixture
-def checked_gpu(checker, monkeypatch):
-    """An emulated GPU behind MLX's and torch's public calls."""
+def emulated_mac(monkeypatch):
     from tests.metal.emulator.gpu import EmulatedGpu
 
     return EmulatedGpu(monkeypatch)
+
+
+@pytest.fixture
+def checker():
+    require_checker()
+
+
+@pytest.fixture
+def checked_gpu(checker, monkeypatch):
+    """An emulated GPU behind MLX's and torch's public calls."""
+    return emulated_mac(monkeypatch)
 
 
 @pytest.fixture

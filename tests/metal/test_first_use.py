@@ -28,6 +28,7 @@ A_MAC = SimpleNamespace(platform="darwin", modules=sys.modules)
 def short_samples(monkeypatch):
     monkeypatch.setattr("arrayattn._routing.samples._LENGTH", 40)
     monkeypatch.setattr("arrayattn._routing.samples._LONG", 60)
+    monkeypatch.setattr("arrayattn._routing.state_samples._LONG", 40)
 
 
 def failing_with(error):
@@ -87,11 +88,11 @@ def test_info_checks_each_variant(checked_gpu, monkeypatch, capsys):
     assert main(["info", "--check"]) == 0
     printed = capsys.readouterr().out
     assert "for mlx, compiled on first use" in printed
-    assert printed.count("on Metal: ok") == 4
+    assert printed.count("on Metal: ok") == 6
 
     checked_gpu.change = failing_with(RuntimeError)
     assert main(["info", "--check"]) == 1
-    assert capsys.readouterr().out.count("on Metal: FAILED: no such GPU") == 4
+    assert capsys.readouterr().out.count("on Metal: FAILED: no such GPU") == 6
 
 
 def test_the_report_checks_the_kernels_and_then_times_them(gpu, monkeypatch):
@@ -104,7 +105,17 @@ def test_the_report_checks_the_kernels_and_then_times_them(gpu, monkeypatch):
         list(tiny.rfa())
 
     monkeypatch.setattr(gpu_report, "sys", A_MAC)
-    assert gpu_report.steps() == ("tests/metal", metal_targets.__name__, ("rfa",))
+    assert gpu_report.steps() == ("tests/metal", metal_targets.__name__, ("rfa", "delta"))
+
+
+@pytest.mark.exhaustive
+def test_gated_deltanet_is_checked_and_then_timed_against_mlxs_own(gpu):
+    tiny = metal_targets.Targets(seconds=0, calls=1, delta_shape=(1, 2, 9, 8))
+    assert [result.limit for result in tiny.delta()] == [1.2, 1.2]
+
+    gpu.change = lambda source: source.replace("d_decays[j] +=", "d_decays[j] -=")
+    with pytest.raises(AssertionError, match="wrong result"):
+        list(tiny.delta())
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,7 @@ CASES = {
     "timed gaussian rfa": functools.partial(
         random_call, "rfa", times=np.arange(7.0), weight="gaussian"
     ),
-    "agf": functools.partial(random_call, "agf", causal=True),
+    "agf": functools.partial(random_call, "agf", segments=np.arange(7) // 3),
 }
 # A formula changes the source in one place and a dtype and width in another, so each of both runs.
 VARIANTS = zip(

@@ -142,7 +142,7 @@ def test_a_rule_without_a_softmax(metal, queries):
     check(metal, unnormalised, Q[:, :, -queries:], K, V, *operands, causal=True)
 
 
-@pytest.mark.parametrize("mechanism", ["softmax", "rfa", "agf", "linear"])
+@pytest.mark.parametrize("mechanism", ["softmax", "rfa", "linear"])
 def test_decoding_reads_its_cache_in_place(metal, mechanism):
     call = random_call(mechanism, length=40, kv_heads=1, causal=True)
     function, args, options = metal.bind(call)
@@ -160,7 +160,7 @@ def test_torch_runs_the_same_kernels(mps):
     operands = np.array([3.0, 5.0]), *tokens, np.arange(N) % 4
     options = {"omega": normal(10, H, D // 2), "wrt": ["omega"], **OPTIONS["mask"]}
     check(mps, every_kind, Q, K, V, *operands, rotate_values=True, **options)
-    mps.check(random_call("agf", causal=True), via="autodiff")
+    mps.check(random_call("agf", segments=np.arange(7) // 3), via="autodiff")
 
 
 @pytest.mark.parametrize("name", spoiled_tokens.CASES)

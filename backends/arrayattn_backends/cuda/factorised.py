@@ -20,8 +20,7 @@ def forward(launcher: Launcher, problem: Factorised) -> tuple[Array, Summary]:
     arguments = _arguments(launcher, problem, heads, queries)
     arguments.out = launcher.view(out)
     arguments.incoming = _describe(launcher, seen or whole, heads)
-    name = "attend_causal" if problem.causal else "attend_whole"
-    launcher.launch("forward", name, batch * heads * arguments.runs, _THREADS, arguments)
+    launcher.launch("forward", "attend_whole", batch * heads * arguments.runs, _THREADS, arguments)
     if problem.segments is not None:
         _launch_inner_documents(launcher, problem, "forward", "attend_documents", arguments)
     return out, whole
@@ -33,7 +32,7 @@ def backward(
     batch, heads, queries, width = problem.q.shape
     keys, value_width = problem.v.shape[2:]
     packed = problem.segments is not None
-    incoming = _summarise_keys(launcher, problem)[0] if problem.causal or packed else summary
+    incoming = _summarise_keys(launcher, problem)[0] if packed else summary
 
     first = _arguments(launcher, problem, heads, queries)
     runs = batch * first.runs
@@ -48,15 +47,9 @@ def backward(
         first.d_s, first.d_theta = launcher.view(d_s), launcher.address(d_theta)
 
     second = _arguments(launcher, problem, heads, keys)
-    if problem.causal:
-        tokens = batch * heads * queries
-        first.starts = second.starts = launcher.scratch(tokens)
-        first.lefts = second.lefts = launcher.scratch(tokens * launcher.variant.width)
-        first.peaks = second.peaks = launcher.scratch(tokens * launcher.variant.width)
-        first.d_totals = second.d_totals = launcher.scratch(tokens * launcher.variant.width)
     launcher.launch("backward", "left_gradients", runs * heads, _THREADS, first)
 
-    seen, whole = _merge(launcher, problem, parts, first.run, start=None, reverse=True)
+    seen, whole = _merge(launcher, problem, parts, first.run)
     d_k = launcher.empty(batch, heads, keys, width)
     d_v = launcher.empty(batch, heads, keys, value_width)
     second.out, second.d_k, second.d_v = first.out, launcher.view(d_k), launcher.view(d_v)
@@ -77,7 +70,7 @@ def _launch_inner_documents(
     batch, heads = problem.q.shape[:2]
     arguments.runs //= 2
     count = batch * arguments.runs
-    room = None if problem.causal else _empty_summary(launcher, problem, count, heads)
+    room = _empty_summary(launcher, problem, count, heads)
     arguments.incoming = _describe(launcher, room)
     launcher.launch(stage, name, count * heads, _THREADS, arguments)
 
@@ -88,26 +81,19 @@ def _summarise_keys(launcher: Launcher, problem: Factorised) -> tuple[Summary | 
     parts = _empty_summary(launcher, problem, batch * arguments.runs, heads)
     arguments.parts = _describe(launcher, parts)
     launcher.launch("forward", "sum_keys", batch * heads * arguments.runs, _THREADS, arguments)
-    return _merge(launcher, problem, parts, arguments.run, start=problem.past, reverse=False)
+    return _merge(launcher, problem, parts, arguments.run)
 
 
 def _merge(
-    launcher: Launcher,
-    problem: Factorised,
-    parts: Summary,
-    run: int,
-    start: Summary | None,
-    reverse: bool,
+    launcher: Launcher, problem: Factorised, parts: Summary, run: int
 ) -> tuple[Summary | None, Summary]:
     """The summary that each run sees, unless all see the whole; and the whole."""
     count, heads, width, value_width = parts.values.shape
     batch = problem.q.shape[0]
-    by_run = problem.causal or problem.segments is not None
-    seen = _empty_summary(launcher, problem, count, heads) if by_run else None
+    seen = problem.segments and _empty_summary(launcher, problem, count, heads)
     whole = _empty_summary(launcher, problem, batch, heads)
     arguments = MergeArguments(
         parts=_describe(launcher, parts),
-        start=_describe(launcher, start),
         seen=_describe(launcher, seen),
         whole=_describe(launcher, whole),
         batch=batch,
@@ -116,8 +102,6 @@ def _merge(
         run=run,
         runs=count // batch,
         width=width,
-        causal=problem.causal,
-        reversed=reverse,
     )
     _describe_documents(launcher, problem, arguments)
     blocks = batch * heads * blocks_for(width * value_width, _THREADS)
@@ -128,7 +112,7 @@ def _merge(
 def _arguments(launcher: Launcher, problem: Factorised, heads: int, length: int) -> Any:
     """Arguments for a kernel that goes over `length` tokens in each of `heads` heads."""
     batch, query_heads, queries, _ = problem.q.shape
-    # A causal pass needs the same runs of keys as of queries, so the query heads decide for both.
+    # A packed row needs the same runs of keys as of queries, so the query heads decide for both.
     wanted = _BLOCKS_PER_PROCESSOR * launcher.runtime.device(launcher.index).processors
     runs = min(blocks_for(wanted, batch * query_heads), _MOST_RUNS)
     run = max(_STEP * blocks_for(length, _STEP * runs), _SHORTEST_RUN)
@@ -142,7 +126,6 @@ def _arguments(launcher: Launcher, problem: Factorised, heads: int, length: int)
         keys=problem.k.shape[2],
         run=run,
         runs=blocks_for(length, run) * (1 if problem.segments is None else 2),
-        causal=problem.causal,
     )
     _describe_documents(launcher, problem, arguments)
     if problem.filter is not None:

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple, TypeVar
 from arrayattn_backends.cuda import factorised, pairwise, programs
 from arrayattn_backends.cuda.arguments import HIGHEST_ORDER, MOST_OPERANDS
 from arrayattn_backends.cuda.launch import Launcher
+from arrayattn_backends.cuda.recurrent import CudaDevice
 from arrayattn_backends.cuda.rules import STORAGES, Rule
 from arrayattn_backends.cuda.runtimes import KernelError, Runtime
+from arrayattn_backends.gpu import recurrent
 from arrayattn_backends.problems import (
     Array,
     Attended,
@@ -16,6 +18,8 @@ from arrayattn_backends.problems import (
     FactorisedGradients,
     Gradients,
     Pairwise,
+    Recurrent,
+    StateCotangents,
     Summary,
 )
 from arrayattn_backends.skipping.live import LiveTiles
@@ -43,7 +47,7 @@ class OnDevice(NamedTuple):
 
 
 class CudaKernel:
-    name, engines = "cuda", (Pairwise, Factorised)
+    name, engines = "cuda", (Pairwise, Recurrent, Factorised)
     compiled_on_use = has_backward = True
     turns_as_it_reads = False
     pursuit = None
@@ -52,8 +56,15 @@ class CudaKernel:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
 
-    def variant(self, problem: Pairwise | Factorised) -> OnDevice:
+    def variant(self, problem: Pairwise | Recurrent | Factorised) -> OnDevice | recurrent.Variant:
         """What is compiled for a problem that is not refused, and where."""
+        return self._of_rule(problem) if isinstance(problem, Recurrent) else self._placed(problem)
+
+    def _of_rule(self, problem: Recurrent) -> recurrent.Variant:
+        place = f"cuda:{self.runtime.device_index(problem.q)}"
+        return recurrent.variant_of(problem, self.runtime.dtype_name, place)
+
+    def _placed(self, problem: Pairwise | Factorised) -> OnDevice:
         rule = None
         if isinstance(problem, Pairwise):
             storage = tuple(map(self.runtime.dtype_name, problem.operands))
@@ -64,8 +75,11 @@ class CudaKernel:
         dtype, index = self.runtime.dtype_name(problem.q), self.runtime.device_index(problem.q)
         return OnDevice(rule, dtype, width, index)
 
-    def refusal(self, problem: Pairwise | Factorised) -> str | None:
-        placed = self.variant(problem)
+    def refusal(self, problem: Pairwise | Recurrent | Factorised) -> str | None:
+        if isinstance(problem, Recurrent):
+            reason = recurrent.refusal(problem, self._of_rule(problem), "CUDA", _MOST_BLOCKS)
+            return reason or self._device_refusal(None, self.runtime.device_index(problem.q))
+        placed = self._placed(problem)
         if placed.dtype not in programs.DTYPES:
             return f"the CUDA kernels take {', '.join(programs.DTYPES)}, not {placed.dtype}"
         for dtype in placed.rule.storage if placed.rule else ():
@@ -73,14 +87,14 @@ class CudaKernel:
                 return f"the CUDA kernels take no operand of dtype {dtype}"
         return _unsupported(problem) or self._device_refusal(placed.variant, placed.device)
 
-    def _device_refusal(self, variant: programs.Variant, index: int) -> str | None:
+    def _device_refusal(self, variant: programs.Variant | None, index: int) -> str | None:
         device = self.runtime.device(index)
         if device.capability < OLDEST_CAPABILITY:
             return (
                 "the CUDA kernels need compute capability 8.0, "
                 f"and {device.name} has {device.capability[0]}.{device.capability[1]}"
             )
-        needed = programs.most_shared_bytes(variant)
+        needed = 0 if variant is None else programs.most_shared_bytes(variant)
         if needed > device.shared_bytes:
             return (
                 f"for this rule, dtype and width the CUDA kernels need {needed // 1024} KiB of "
@@ -98,10 +112,22 @@ class CudaKernel:
         self, problem: Pairwise, attended: Attended, cotangents: Cotangents
     ) -> Gradients:
         found: Gradients = {}
-        for wanted in self.variant(problem).variant.shares(cotangents.wanted):
+        for wanted in self._placed(problem).variant.shares(cotangents.wanted):
             part = cotangents._replace(wanted=wanted)
             found |= self._run(pairwise.backward, problem, attended, part, wanted=wanted)
         return found
+
+    def recurrent_forward(self, problem: Recurrent) -> tuple[Array, tuple[Array, ...]]:
+        return self._recur(recurrent.Launches.forward, problem)
+
+    def recurrent_backward(self, problem: Recurrent, cotangents: StateCotangents) -> Gradients:
+        return self._recur(recurrent.Launches.backward, problem, cotangents)
+
+    def _recur(self, work: Callable[..., T], problem: Recurrent, *rest: Any) -> T:
+        runtime, index = self.runtime, self.runtime.device_index(problem.q)
+        with runtime.selected(index), runtime.stream(index):
+            device = CudaDevice(runtime, problem.q)
+            return work(recurrent.Launches(device, problem, self._of_rule(problem)), *rest)
 
     def factorised_forward(self, problem: Factorised) -> tuple[Array, Summary]:
         return self._run(factorised.forward, problem)
@@ -119,7 +145,7 @@ class CudaKernel:
         wanted: frozenset[str] | None = None,
     ) -> T:
         """Launch on the arrays' device, in order with their library's other work there."""
-        runtime, placed = self.runtime, self.variant(problem)
+        runtime, placed = self.runtime, self._placed(problem)
         with runtime.selected(placed.device), runtime.stream(placed.device):
             return work(Launcher(runtime, placed.variant, problem.q, wanted), problem, *rest)
 

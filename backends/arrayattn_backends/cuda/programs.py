@@ -93,17 +93,15 @@ def shared_bytes(program: Program) -> Mapping[str, int]:
         return _sweep_bytes(program, program.work)
     width = program.width
     summary = 4 * width * (3 + width + 8) + 4 * 36
-    chunk, pairs = 4 * TILE * (width + 4), 4 * TILE * (TILE + 4)
+    chunks = 2 * 4 * TILE * (width + 4)
     streaming = summary + 2 * (4096 // width) * 4 * (width + 4)
-    scan = summary + 16 + 3 * chunk + pairs
-    left, right = scan + 2 * chunk + 4 * width + 4 * 8 * 33, summary + 5 * chunk + 2 * pairs
+    left, right = summary + chunks + 4 * 8 * 33, summary + chunks
     return {
         "factorised_forward": {
             "sum_keys": streaming,
             "merge_runs": 0,
             "attend_whole": streaming,
-            "attend_causal": scan + chunk,
-            "attend_documents": max(streaming, scan + chunk),
+            "attend_documents": streaming,
         },
         "factorised_backward": {
             "left_gradients": left,
@@ -144,6 +142,11 @@ def source(program: Program) -> str:
     macros |= {f"SHARED_{kernel}": size for kernel, size in shared_bytes(program).items()}
     if program.file == "pairwise_forward":
         macros["FORWARD_ROWS"] = forward_rows(program)
+    lines = [f"#define {name} {value}" for name, value in macros.items()]
+    return "\n".join([*lines, with_includes(f"{program.file}.cu", program.work)])
+
+
+def with_includes(file: str, work: Pass | None = None) -> str:
     included = set()
 
     def once(name: str) -> str:
@@ -151,10 +154,9 @@ def source(program: Program) -> str:
             return ""
         included.add(name)
         if name == "rule":
-            return rule_source(program.work)
+            return rule_source(work)
         # CuPy writes the source to a file in the locale's encoding.
         text = (SOURCES / name).read_bytes().decode("ascii", errors="ignore").replace("\r\n", "\n")
         return _INCLUDE.sub(lambda match: once(match[1]), text)
 
-    lines = [f"#define {name} {value}" for name, value in macros.items()]
-    return "\n".join([*lines, once(f"{program.file}.cu")])
+    return once(file)

@@ -1,7 +1,7 @@
 """What differs between CuPy arrays and torch tensors. CuPy compiles and launches for both."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -30,7 +30,7 @@ class Runtime(ABC):
     def __init__(self, cupy: Any) -> None:
         self.cupy = cupy
         self._devices: dict[int, Device] = {}
-        self._kernels: dict[tuple[programs.Program, int], dict[str, Any]] = {}
+        self.compiled: dict[tuple[Hashable, int], dict[str, Any]] = {}  # by code and device
 
     @abstractmethod
     def device_index(self, array: Array) -> int: ...
@@ -71,22 +71,23 @@ class Runtime(ABC):
 
     def kernels(self, program: programs.Program, index: int) -> dict[str, Any]:
         """The program's RawKernels on the current device, which is `index`."""
-        if (program, index) not in self._kernels:
-            self._kernels[program, index] = self._compile(program)
-        return self._kernels[program, index]
+        if (program, index) not in self.compiled:
+            source, sizes = programs.source(program), programs.shared_bytes(program)
+            self.compiled[program, index] = self.compile(program, source, sizes)
+        return self.compiled[program, index]
 
-    def _compile(self, program: programs.Program) -> dict[str, Any]:
+    def compile(self, label: object, source: str, shared: Mapping[str, int]) -> dict[str, Any]:
+        """The RawKernel of each name that has a size of `shared` memory, on the current device."""
         kernels = {}
-        source = programs.source(program)
         try:
             module = self.cupy.RawModule(code=source, options=programs.OPTIONS)
-            for name, size in programs.shared_bytes(program).items():
+            for name, size in shared.items():
                 kernels[name] = module.get_function(name)
                 # Above 48 KiB a kernel must ask, on each device.
                 kernels[name].max_dynamic_shared_size_bytes = size
         except Exception as error:  # CuPy's errors have no common base
             raise KernelError(
-                f"CuPy could not compile {program}: {error}\n{INSTALL_ADVICE}"
+                f"CuPy could not compile {label}: {error}\n{INSTALL_ADVICE}"
             ) from error
         return kernels
 

@@ -12,13 +12,15 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from arrayattn_backends.formulas.derivatives import gradients, shielded
+from arrayattn_backends.formulas.derivatives import gradients, shielded, times
 from arrayattn_backends.formulas.graph import (
     AXES,
+    ONE,
     ZERO,
     Node,
     Operand,
     apply,
+    constant,
     in_order,
     leaf,
     plain,
@@ -53,6 +55,17 @@ def read_leaf(number: int) -> Node:
 def flow_leaf(role: Role, term: Node) -> Node:
     """The gradient that the engine gives a term."""
     return leaf("flow", "float", term.scope if term.scope in AXES else "token", role)
+
+
+def series_terms(x: Node, basis: Basis) -> tuple[list[Node], list[Node]]:
+    """T_0(x), T_1(x), ... and their slopes, in plain operations."""
+    terms, slopes = [ZERO, ONE], [ZERO, ZERO]
+    for a, b, c in ([constant(float(n)) for n in step] for step in basis):
+        factor, minus_c = apply("multiply_add", a, x, b), apply("negative", c)
+        slope = apply("multiply_add", factor, slopes[-1], times(a, terms[-1]))
+        slopes.append(apply("multiply_add", minus_c, slopes[-2], slope))
+        terms.append(apply("multiply_add", minus_c, terms[-2], times(factor, terms[-1])))
+    return terms[1:], slopes[1:]
 
 
 @dataclass(frozen=True, eq=False)

@@ -29,10 +29,11 @@ import math
 import textwrap
 from collections import Counter
 from collections.abc import Callable, Container, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from arrayattn_backends.formulas.graph import HOISTED_SCOPES, TIME_LAG, Node, in_order
+from arrayattn_backends.formulas.graph import ACROSS, AXES, HOISTED_SCOPES, TIME_LAG, Node, in_order
 from arrayattn_backends.formulas.plan import Plan
 
 _OPERATORS = {"add": "+", "subtract": "-", "multiply": "*"}
@@ -95,6 +96,53 @@ def functions_source(functions: Mapping[str, Sequence[Node]], name: str) -> str:
         results = [(x, f"at.set_float({n}, {{}});".format) for n, x in enumerate(outputs)]
         lines += _Statements(False, False, set(nodes)).function("void", function, results, known)
     return f"struct {name} {{\n{textwrap.indent(chr(10).join(lines), '    ')}\n}};\n"
+
+
+class TokenResult(NamedTuple):
+    node: Node
+    axis: str  # its statement is repeated for each feature of this, unless it is "token"
+    statement: str  # with {} for the value
+
+
+def token_source(results: Sequence[TokenResult], known: dict[Node, str]) -> list[str]:
+    """The statements for one token of a recurrence, in the terms of gpu/src/tokens.h.
+
+    `known` has an expression for each leaf. That of a vector is for its item n.
+    """
+    writer, lines = _Statements(tame=False, float64=False), []
+    text: dict[Node, str] = {}
+    # The loads come first, so that they are in flight together.
+    for node in sorted(in_order([x.node for x in results], known), key=lambda x: x not in known):
+        name, args = f"x{len(text)}", [] if node in known else [text[x] for x in node.args]
+        if node.op == "constant":
+            text[node] = writer._expression(node, [])
+            continue
+        if node in known:
+            value = known[node]
+        elif node.op in ACROSS and node.scope == "token":
+            axis = "like_v" if node.op == "sum_like_v" else "like_k"
+            is_sum, width = node.op != "largest", "value_width" if axis == "like_v" else "width"
+            joined = f"{name} + {args[0]}" if is_sum else f"op::maximum({name}, {args[0]})"
+            lines += [
+                f"float {name} = {'0.0f' if is_sum else '-RULE_INFINITY'};",
+                f"{axis.upper()} if (column_of(at, n) < call.{width}) {name} = {joined};",
+                f"{name} = {'sum' if is_sum else 'largest'}_of_lanes({name});",
+            ]
+            text[node] = name
+            continue
+        elif node.op in ACROSS:
+            value = f"{node.op}(at, n, {', '.join(args)})"
+        else:
+            value = _bare(writer._expression(node, args))
+        if node.scope in AXES:
+            items = "kKeyItems" if node.scope == "like_k" else "kValueItems"
+            lines.append(f"{node.type} {name}[{items}]; {node.scope.upper()} {name}[n] = {value};")
+            text[node] = f"{name}[n]"
+        else:
+            lines.append(f"const {node.type} {name} = {value};")
+            text[node] = name
+    loops = {axis: f"{axis.upper()} " for axis in AXES}
+    return lines + [loops.get(axis, "") + line.format(text[x]) for x, axis, line in results]
 
 
 def _sizes(plan: Plan) -> list[str]:

@@ -3,10 +3,12 @@
 from dataclasses import dataclass, field
 
 from arrayattn_backends.formulas.graph import TIME_LAG
-from arrayattn_backends.metal.factorised import Scan
+from arrayattn_backends.gpu import recurrent
+from arrayattn_backends.metal.factorised import Documents
 from arrayattn_backends.metal.launch import Launcher, Runtime
 from arrayattn_backends.metal.pairwise import Sweeps, dtype_name, term_count
 from arrayattn_backends.metal.programs import DTYPES, PAIRWISE_WIDTHS, WIDTHS, full_plan
+from arrayattn_backends.metal.recurrent import MetalDevice
 from arrayattn_backends.problems import (
     Array,
     Attended,
@@ -15,6 +17,8 @@ from arrayattn_backends.problems import (
     FactorisedGradients,
     Gradients,
     Pairwise,
+    Recurrent,
+    StateCotangents,
     Summary,
 )
 from arrayattn_backends.skipping.live import LiveTiles
@@ -41,7 +45,7 @@ class Variant:
 
 
 class MetalKernel:
-    name, engines = "metal", (Pairwise, Factorised)
+    name, engines = "metal", (Pairwise, Recurrent, Factorised)
     compiled_on_use = has_backward = True
     turns_as_it_reads = False
     pursuit = None
@@ -49,16 +53,20 @@ class MetalKernel:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime, self.error = runtime, runtime.error
 
-    def variant(self, problem: Pairwise | Factorised) -> Variant:
+    def variant(self, problem: Pairwise | Recurrent | Factorised) -> Variant | recurrent.Variant:
+        if isinstance(problem, Recurrent):
+            return _of_rule(problem)
         dtype, width = dtype_name(problem.q), _padded_width(problem)
         if isinstance(problem, Factorised):
-            return Variant("AGF and linear", "", dtype, width)
+            return Variant("packed AGF and linear", "", dtype, width)
         formula = problem.formula
         name = f"{formula.name} on given times" if TIME_LAG in formula.leaves else formula.name
         turned = "" if problem.omega is None else "values" if problem.rotate_values else "keys"
         return Variant(name, formula.fingerprint, dtype, width, turned)
 
-    def refusal(self, problem: Pairwise | Factorised) -> str | None:
+    def refusal(self, problem: Pairwise | Recurrent | Factorised) -> str | None:
+        if isinstance(problem, Recurrent):
+            return recurrent.refusal(problem, _of_rule(problem), "Metal", _MOST_ROWS - 1)
         (batch, heads, queries, width), (keys, value_width) = problem.q.shape, problem.v.shape[2:]
         if (dtype := dtype_name(problem.q)) not in DTYPES:
             return f"the Metal kernels take {', '.join(DTYPES)}, not {dtype}"
@@ -69,8 +77,7 @@ class MetalKernel:
         if (rows := batch * heads * max(queries, keys, 8)) > _MOST_ROWS:
             return f"the Metal kernels take {_MOST_ROWS} tokens over all heads, not {rows}"
         if isinstance(problem, Factorised):
-            is_scan = problem.causal or problem.segments
-            return None if is_scan else "the whole form needs only a few matrix products"
+            return None if problem.segments else "the whole form needs only a few matrix products"
         planned = full_plan(problem.formula)
         if len(planned.gradients) > _MOST_GRADIENTS:
             return f"the Metal kernels take rules with up to {_MOST_GRADIENTS} gradients"
@@ -99,14 +106,29 @@ class MetalKernel:
         sweeps = Sweeps(launch, problem, _padded_width(problem), backward=True)
         return sweeps.backward(attended, cotangents)
 
+    def recurrent_forward(self, problem: Recurrent) -> tuple[Array, tuple[Array, ...]]:
+        return self._launches(problem).forward()
+
+    def recurrent_backward(self, problem: Recurrent, cotangents: StateCotangents) -> Gradients:
+        return self._launches(problem).backward(cotangents)
+
+    def _launches(self, problem: Recurrent) -> recurrent.Launches:
+        device = MetalDevice(Launcher(self.runtime, problem.q))
+        return recurrent.Launches(device, problem, _of_rule(problem))
+
     def factorised_forward(self, problem: Factorised) -> tuple[Array, Summary]:
-        return Scan(Launcher(self.runtime, problem.q), problem, _padded_width(problem)).forward()
+        launch = Launcher(self.runtime, problem.q)
+        return Documents(launch, problem, _padded_width(problem)).forward()
 
     def factorised_backward(
         self, problem: Factorised, summary: Summary, cotangent: Array
     ) -> FactorisedGradients:
-        scan = Scan(Launcher(self.runtime, problem.q), problem, _padded_width(problem))
-        return scan.backward(cotangent)
+        launch = Launcher(self.runtime, problem.q)
+        return Documents(launch, problem, _padded_width(problem)).backward(cotangent)
+
+
+def _of_rule(problem: Recurrent) -> recurrent.Variant:
+    return recurrent.variant_of(problem, dtype_name, "Metal")
 
 
 def _padded_width(problem: Pairwise | Factorised) -> int:

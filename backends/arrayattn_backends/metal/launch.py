@@ -53,6 +53,7 @@ class Launcher:
         program: Program,
         groups: int,
         values: Mapping[str, Any],
+        /,
         zeroed: bool = False,
         **shapes: Shape,
     ) -> list[Array]:

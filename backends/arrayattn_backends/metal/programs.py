@@ -5,7 +5,6 @@ member for each number and array, so the same text serves every library that can
 """
 
 import hashlib
-import re
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import NamedTuple
 from arrayattn_backends.formulas.graph import KEY_NORM2, QUERY_NORM2, TIME_LAG, Formula
 from arrayattn_backends.formulas.plan import Plan, plan
 from arrayattn_backends.formulas.source import source
+from arrayattn_backends.gpu.declarations import Member, enum, members
 from arrayattn_backends.skipping.device import SearchCode
 
 WIDTHS = (32, 64, 128)
@@ -26,26 +26,6 @@ PLACES = {
     "simdgroup_index_in_threadgroup": ("uint", "simd"),
     "thread_index_in_simdgroup": ("uint", "lane"),
 }
-
-
-class Member(NamedTuple):
-    type: str
-    name: str
-    size: int | None  # of an array of numbers, or of threadgroup memory
-    optional: bool  # an input that may be None; `has_<name>` tells
-    strided: bool  # an input that is read where it lies, through `<name>_strides`
-
-
-def _members(text: str) -> list[Member]:
-    """From "float a, b[2]; int c?, d*", where ? marks an optional input and * a strided one."""
-    members = []
-    for declaration in filter(None, text.split(";")):
-        kind, names = declaration.split(maxsplit=1)
-        for name, size, optional, strided in re.findall(r"(\w+)(?:\[(\d+)\])?(\??)(\*?)", names):
-            members.append(
-                Member(kind, name, int(size) if size else None, *map(bool, (optional, strided)))
-            )
-    return members
 
 
 @cache
@@ -140,8 +120,9 @@ def assemble(
     """The program of those files, named after the last. The file "rule" stands for that text."""
     names = ["common", *files.split()]
     code = "\n".join(rule if name == "rule" else _file(name) for name in names)
-    members = _members(numbers), _members(inputs), _members(outputs), _members(shared)
-    return Program(names[-1], dtype, constants, code, *members)
+    return Program(
+        names[-1], dtype, constants, code, *map(members, (numbers, inputs, outputs, shared))
+    )
 
 
 @cache
@@ -151,20 +132,20 @@ def turn(dtype: str) -> Program:
     return assemble("turn", numbers, inputs, "float turned", dtype)
 
 
-class Scans(NamedTuple):
+class Factors(NamedTuple):
     right: Program
     left: Program
-    scan: Program
+    documents: Program
 
 
 @cache
-def scans(width: int) -> Scans:
-    constants = _enum(kWidth=width)
+def factors(width: int) -> Factors:
+    constants = enum(kWidth=width)
     right = assemble(
         "sum right",
         "int batch, heads, tokens, width; bool is_linear",
-        "float k, past_peak?, past_total?; bool key_mask?; int firsts?, stops?",
-        "float decays, weights, slopes, peaks, totals",
+        "float k; bool key_mask?; int stops",
+        "float weights, slopes, peaks, totals",
     )
     left = assemble(
         "left",
@@ -173,14 +154,14 @@ def scans(width: int) -> Scans:
         "float left, dq, ds, d_totals, d_theta",
         constants=constants,
     )
-    scan = assemble(
-        "sum scan",
-        "int heads, sharing, tokens, inner_width, outer_width; bool backward, decays_outer",
-        "float reader, inner, outer, decays, extra?, past?; int stops?",
-        "float out, last",
+    documents = assemble(
+        "sum documents",
+        "int heads, sharing, tokens, inner_width, outer_width; bool backward",
+        "float reader, inner, outer, extra?; int stops",
+        "float out",
         constants=constants,
     )
-    return Scans(right, left, scan)
+    return Factors(right, left, documents)
 
 
 def full_plan(formula: Formula) -> Plan:
@@ -212,7 +193,7 @@ _SIGHT_INPUTS = "Data v_rows*; int firsts?, stops?; float query_times?, key_time
 @lru_cache(maxsize=256)
 def search(formula: Formula, dtype: str, code: SearchCode, backward: bool) -> Program:
     planned, (numbers, inputs) = full_plan(formula), _of_heads(formula)
-    sizes = _enum(kFields=code.fields, kGradientFloors=len(code.gradients), kBackward=backward)
+    sizes = enum(kFields=code.fields, kGradientFloors=len(code.gradients), kBackward=backward)
     return assemble(
         "operations rule head sight search",
         f"{numbers}; {_SIGHT_NUMBERS}; int stage, reach; float allowance",
@@ -242,7 +223,7 @@ def sweeps(formula: Formula, dtype: str, width: int) -> SweepPrograms:
     # Rows are padded by 16 bytes, so that a column's entries fall in different banks.
     stride = width + (4 if dtype == "float32" else 8)
     columns = 32 if width <= 64 else 8 if (width, dtype) == (256, "float32") else 16
-    constants += _enum(kWidth=width, kColumns=columns, kStride=stride)
+    constants += enum(kWidth=width, kColumns=columns, kStride=stride)
     tiles = f"Data tile[{columns * stride}], second_tile[{columns * stride}]"
     tiles += f"; int spoiled[{columns}]"
     sweep = partial(with_rule, constants=constants, shared=tiles)
@@ -278,10 +259,6 @@ def sweeps(formula: Formula, dtype: str, width: int) -> SweepPrograms:
     return SweepPrograms(terms, forward, backward_queries, backward_keys)
 
 
-def _enum(**values: int) -> str:
-    return f"enum {{ {', '.join(f'{name} = {int(x)}' for name, x in values.items())} }};\n"
-
-
 def _rule_constants(planned: Plan) -> str:
     """Which gradients each sweep sums, as bits, and the places of the norms' gradients."""
     leaves = list(planned.gradients)
@@ -290,7 +267,7 @@ def _rule_constants(planned: Plan) -> str:
         names = ("time" if leaf is TIME_LAG else leaf.scope for leaf in leaves)
         return sum(1 << n for n, name in enumerate(names) if name in scopes)
 
-    return _enum(
+    return enum(
         kTame=planned.formula.tame,
         kSoftmax=planned.formula.softmax,
         kOfQueries=bits("head", "query", "time"),

@@ -101,10 +101,11 @@ inline float log(float x) { return emulated_roughly(__builtin_logf(x)); }
 }  // namespace fast
 
 enum class mem_flags { mem_none, mem_device, mem_threadgroup };
+inline mem_flags operator|(mem_flags a, mem_flags b) { return mem_flags(int(a) | int(b)); }
 
 // A barrier that does not name threadgroup memory leaves it unordered, so the threads run on.
 inline void threadgroup_barrier(mem_flags flags, int line = __builtin_LINE()) {
-    if (flags == mem_flags::mem_threadgroup) emulated_barrier(line, false);
+    if (int(flags) & int(mem_flags::mem_threadgroup)) emulated_barrier(line, false);
 }
 
 inline const Offer* offers_of(Meeting meeting, float x) {

@@ -1,4 +1,4 @@
-// What the factorised kernels share. Both mechanisms have one form,
+// What the factorised kernels share. Without `causal`, both mechanisms have one form,
 //
 //   out_i = sum over d of left_id (sum over j of right_jd v_j)
 //   right_jd = exp(logit_jd - peak_d)
@@ -9,7 +9,7 @@
 
 constexpr int THREADS = 256, WARPS = THREADS / 32;
 constexpr int ROWS_AT_ONCE = THREADS / ROW_LANES;
-constexpr int CHUNK = 32;  // rows a step, wherever there are products among the rows
+constexpr int CHUNK = 32;  // rows a step, going back
 // A peak is some earlier key's logit. It stays until a key rises this far above it, so a total is
 // never below one, and a term never above exp(RISE).
 constexpr float RISE = 24.0f;
@@ -86,11 +86,6 @@ struct BlockSums {
         }
     }
 
-    template <class M>
-    DEVICE void read_from(const M& matrix) {
-        each([&](float& sum, int i, int j) { sum = matrix.at[i][j]; });
-    }
-
     // Writes change(sum, row, column) to shared memory.
     template <class M, class Change>
     DEVICE void write_to(M& matrix, Change change) const {
@@ -111,14 +106,6 @@ struct BlockSums {
 
 using StateSums = BlockSums<WIDTH, WIDTH>;
 using ChunkRows = Matrix<CHUNK, WIDTH>;
-using ChunkPairs = Matrix<CHUNK, CHUNK>;
-
-// pairs_ij = x_i.y_j where j <= i, and zero elsewhere.
-DEVICE void causal_pairs(ChunkPairs& pairs, const ChunkRows& x, const ChunkRows& y) {
-    BlockSums<CHUNK, CHUNK> sums;
-    sums.add<WIDTH>(x.plain(), y.transposed());
-    sums.write_to(pairs, [](float sum, int i, int j) { return j <= i ? operand(sum) : 0.0f; });
-}
 
 // A block's run of tokens, in one head of one batch item. A run never leaves its document. So in a
 // packed row, every `a.run` tokens give two runs: their share of their first document, and of their
@@ -169,12 +156,7 @@ struct Run {
     DEVICE long long part() const { return static_cast<long long>(batch) * a.runs + index; }
     DEVICE Rows part_of(const View& view) const { return Rows(view, part(), head); }
     DEVICE Rows incoming(const View& view) const {
-        return shared_rows(view, a.causal || a.stop.data ? part() : batch, head);
-    }
-
-    // A row's index in an array of shape (B, H, N).
-    DEVICE long long token(int row) const {
-        return (static_cast<long long>(batch) * a.heads + head) * a.queries + row;
+        return shared_rows(view, a.stop.data ? part() : batch, head);
     }
 };
 
@@ -190,10 +172,9 @@ struct alignas(16) Features {
     }
 };
 
-// Reads the run's incoming summary, or an empty one if it is absent, into shared memory. Call a
-// barrier before using it.
+// Reads the run's incoming summary into shared memory. Call a barrier before using it.
 DEVICE void load_incoming(const Run& run, const Summaries& from, Features& features, State& state) {
-    const int width = from.peak.data ? run.a.k.width : 0, d = thread();
+    const int width = run.a.k.width, d = thread();
     if (d < WIDTH) {
         features.peak[d] = d < width ? run.incoming(from.peak).at<float>(d) : LOWEST;
         features.total[d] = d < width ? run.incoming(from.total).at<float>(d) : 0.0f;
@@ -207,12 +188,6 @@ DEVICE void load_incoming(const Run& run, const Summaries& from, Features& featu
         const bool inside = row < width && column < values.view.width;
         state.at[row][column] = inside ? operand(values.at<float>(row, column)) : 0.0f;
     }
-}
-
-// Applies the last move of the peaks to a running state, and publishes it.
-DEVICE void shrink_state(StateSums& sums, const Features& features, State& state) {
-    sums.each([&](float& sum, int d, int) { sum *= features.shrink[d]; });
-    sums.write_to(state, [](float sum, int, int) { return operand(sum); });
 }
 
 // Stores the sums over a run. `total` is this thread's part, and `peak` that of feature thread().
@@ -286,54 +261,3 @@ DEVICE Eight unfiltered(const Factorised& a, const Eight& q, const Features& fea
     UNROLLED for (int i = 0; i < 8; ++i) x[i] *= scale;
     return x;
 }
-
-// The causal scan. A step takes up to CHUNK rows, ending before the first key that rises too
-// far or is not finite. Ordinary keys fill whole chunks, and the others only cost more steps.
-struct Scan {
-    Features features;
-    int limits[4];
-    ChunkRows right, values, totals;
-    ChunkPairs pairs;
-    State state;
-
-    // Fills all but `pairs` for the step at `start`, and returns its length.
-    DEVICE int advance(const Run& run, int start, StateSums& sums) {
-        const Factorised& a = run.a;
-        ROLLED for (int i = own_row(); i < CHUNK; i += ROWS_AT_ONCE) {
-            const bool live = run.key_is_live(start + i, run.end);
-            const Eight k = load(run.keys(), start + i, live);
-            write(values.at[i], load(run.values(), start + i, live));
-            write(right.at[i], logits_of(a, k, live));
-        }
-        __syncthreads();
-        const int d = thread();
-        if (d < WIDTH) {
-            const float peak = fmaxf(features.peak[d], right.at[0][d]);
-            features.move_peak(d, peak);
-            int limit = CHUNK;
-            _Pragma("unroll 4") for (int i = CHUNK - 1; i > 0; --i) {
-                if (!(fmaf(values.at[i][d], 0.0f, right.at[i][d] - peak) <= RISE)) limit = i;
-            }
-            limit = across<32>(limit, [](int x, int y) { return min(x, y); });
-            if (lane() == 0) limits[warp()] = limit;
-        }
-        __syncthreads();
-        int count = run.end - start;
-        UNROLLED for (int w = 0; w < WIDTH / 32; ++w) count = min(count, limits[w]);
-        if (d < WIDTH) {
-            const float peak = features.peak[d], before = features.total[d] * features.shrink[d];
-            float sum = 0.0f;
-            _Pragma("unroll 4") for (int i = 0; i < CHUNK; ++i) {
-                const float term = i < count ? operand(exp_of(right.at[i][d] - peak)) : 0.0f;
-                sum += term;
-                right.at[i][d] = term;
-                totals.at[i][d] = before + sum;
-            }
-            features.total[d] = before + sum;
-            ROLLED for (int i = count; i < CHUNK; ++i) values.at[i][d] = 0.0f;
-        }
-        shrink_state(sums, features, state);
-        __syncthreads();
-        return count;
-    }
-};

@@ -1,13 +1,13 @@
 // The gradients, in two sweeps. The first repeats the forward pass and gives those of the queries.
-// For each run it also sums what its queries ask of earlier keys: left_i cotangent_i of the values,
+// For each run it also sums what its queries ask of the keys: left_i cotangent_i of the values,
 // and the gradient of total_i. Those sums are a summary too, whose peak is minus the keys' peak, so
-// merge_runs joins them backwards. The second sweep takes them back through the keys.
+// merge_runs joins them. The second sweep takes them back through the keys.
 #include "factorised_sums.cuh"
 
 struct QueryShared {
-    Scan scan;
+    Features features;
     ChunkRows cotangent, d_left;
-    float first_peak[WIDTH];
+    State state;
     float d_theta[WARPS][MOST_TERMS];
 };
 
@@ -50,8 +50,9 @@ struct QueryTerms {
 
 // Stores one query's gradients.
 DEVICE QueryTerms query_backward(const Run& run, int row, bool live, const Features& features,
-                                 const float* totals, const float* d_lefts, float* d_theta) {
+                                 const float* d_lefts, float* d_theta) {
     const Factorised& a = run.a;
+    const float* totals = features.total;
     const Stored q = fetch(run.rows_of(a.q), row, live);
     Eight left = unfiltered(a, widened(q), features, totals, shares_of(read(totals)));
     // The gradient of log(left): first without the filter, where it is also the filter's gradient.
@@ -82,52 +83,28 @@ DEVICE QueryTerms query_backward(const Run& run, int row, bool live, const Featu
 // Returns the run's share of the gradient of theta[thread()].
 DEVICE float sweep_queries(const Run& run, QueryShared& shared) {
     const Factorised& a = run.a;
-    Scan& scan = shared.scan;
     const int d = thread();
-    load_incoming(run, a.incoming, scan.features, scan.state);
-    if (d < WIDTH) shared.first_peak[d] = scan.features.peak[d];
+    load_incoming(run, a.incoming, shared.features, shared.state);
     for (int n = lane(); n < MOST_TERMS; n += 32) shared.d_theta[warp()][n] = 0.0f;
     __syncthreads();
-    StateSums state, asked;
-    state.read_from(scan.state);
+    StateSums asked;
     Eight asked_total = {};
 
-    ROLLED for (int start = run.begin, count; start < run.end; start += count) {
-        count = a.causal ? scan.advance(run, start, state) : min(CHUNK, run.end - start);
+    ROLLED for (int start = run.begin; start < run.end; start += CHUNK) {
+        const int count = min(CHUNK, run.end - start);
         ROLLED for (int i = own_row(); i < CHUNK; i += ROWS_AT_ONCE) {
             write(shared.cotangent.at[i], load(run.rows_of(a.out), start + i, i < count));
         }
         __syncthreads();
         BlockSums<CHUNK, WIDTH> d_left;
-        d_left.add<WIDTH>(shared.cotangent.plain(), scan.state.transposed());
-        if (a.causal) {
-            causal_pairs(scan.pairs, shared.cotangent, scan.values);
-            __syncthreads();
-            d_left.add<CHUNK>(scan.pairs.plain(), scan.right.plain());
-            state.add<CHUNK>(scan.right.transposed(), scan.values.plain());
-        }
+        d_left.add<WIDTH>(shared.cotangent.plain(), shared.state.transposed());
         d_left.write_to(shared.d_left);
         __syncthreads();
 
         ChunkRows& left = shared.d_left;  // each thread overwrites only what it has read
         ROLLED for (int i = own_row(); i < CHUNK; i += ROWS_AT_ONCE) {
-            const float* totals = a.causal ? scan.totals.at[i] : scan.features.total;
-            QueryTerms terms = query_backward(run, start + i, i < count, scan.features, totals,
-                                              shared.d_left.at[i], shared.d_theta[warp()]);
-            if (a.causal) {
-                const Eight peak = read(scan.features.peak), first = read(shared.first_peak);
-                const long long token = run.token(start + i);
-                if (i < count) {
-                    write(a.lefts + token * WIDTH, terms.left);
-                    write(a.d_totals + token * WIDTH, terms.d_total);
-                    if (i == 0) write(a.peaks + token * WIDTH, peak);
-                    if (own_column() == 0) a.starts[token] = start;
-                }
-                UNROLLED for (int j = 0; j < 8; ++j) {
-                    const float shrink = exp_of(first[j] - peak[j]);
-                    terms.left[j] *= shrink, terms.d_total[j] *= shrink;
-                }
-            }
+            const QueryTerms terms = query_backward(run, start + i, i < count, shared.features,
+                                                    shared.d_left.at[i], shared.d_theta[warp()]);
             UNROLLED for (int j = 0; j < 8; ++j) asked_total[j] += terms.d_total[j];
             write(left.at[i], operands(terms.left));
         }
@@ -136,8 +113,8 @@ DEVICE float sweep_queries(const Run& run, QueryShared& shared) {
         __syncthreads();
     }
 
-    store_part(run, a.parts, d < WIDTH ? -shared.first_peak[d] : 0.0f, asked_total, asked,
-               scan.right, scan.state);
+    store_part(run, a.parts, d < WIDTH ? -shared.features.peak[d] : 0.0f, asked_total, asked,
+               shared.cotangent, shared.state);
     float d_theta = 0.0f;
     for (int w = 0; d <= a.order && w < WARPS; ++w) d_theta += shared.d_theta[w][d];
     return d_theta;
@@ -156,25 +133,19 @@ KERNEL(THREADS, 1) left_gradients(ARGUMENT Factorised a) {
 
 struct KeyShared {
     Features features;
-    ChunkRows right, values, left, cotangent, d_right;
-    ChunkPairs weights, flows;
+    ChunkRows right, values;
     State state;
 };
 
 DEVICE void sweep_keys(const Run& run, const Summaries& incoming, KeyShared& shared) {
     const Factorised& a = run.a;
     Features& features = shared.features;
-    const int d = thread();
     load_incoming(run, incoming, features, shared.state);
     __syncthreads();
-    StateSums asked;
-    asked.read_from(shared.state);
 
-    // The causal sweep goes back through the very steps of the first.
-    ROLLED for (int stop = run.end, start; stop > run.begin; stop = start) {
-        start = a.causal ? a.starts[run.token(stop - 1)] : max(run.begin, stop - CHUNK);
-        if (a.causal && d < WIDTH) features.move_peak(d, -a.peaks[run.token(start) * WIDTH + d]);
-        __syncthreads();
+    // A thread fills the very entries that it stored last, so no barrier parts the two.
+    ROLLED for (int start = run.begin; start < run.end; start += CHUNK) {
+        const int stop = min(start + CHUNK, run.end);
         ROLLED for (int i = own_row(); i < CHUNK; i += ROWS_AT_ONCE) {
             const int row = start + i;
             const bool live = run.key_is_live(row, stop);
@@ -183,48 +154,21 @@ DEVICE void sweep_keys(const Run& run, const Summaries& incoming, KeyShared& sha
             UNROLLED for (int j = 0; j < 8; ++j) right[j] = exp_of(right[j] + minus_peak[j]);
             write(shared.right.at[i], operands(right));
             write(shared.values.at[i], load(run.values(), row, live));
-            if (a.causal) {
-                const long long offset = run.token(row) * WIDTH;
-                write(shared.left.at[i], row < stop ? operands(read(a.lefts + offset)) : Eight{});
-                write(shared.d_right.at[i], row < stop ? read(a.d_totals + offset) : Eight{});
-                write(shared.cotangent.at[i], load(run.rows_of(a.out), row, row < stop));
-            } else {
-                write(shared.d_right.at[i], read(features.total));
-            }
         }
-        if (a.causal) shrink_state(asked, features, shared.state);
         __syncthreads();
-
         BlockSums<CHUNK, WIDTH> d_values, d_right;
         d_values.add<WIDTH>(shared.right.plain(), shared.state.plain());
         d_right.add<WIDTH>(shared.values.plain(), shared.state.transposed());
-        if (a.causal) {
-            if (d < WIDTH) {
-                const float later = features.total[d] * features.shrink[d];
-                float sum = 0.0f;
-                _Pragma("unroll 4") for (int i = CHUNK - 1; i >= 0; --i) {
-                    sum += shared.d_right.at[i][d];
-                    shared.d_right.at[i][d] = later + sum;
-                }
-                features.total[d] = later + sum;
-            }
-            causal_pairs(shared.weights, shared.left, shared.right);
-            causal_pairs(shared.flows, shared.cotangent, shared.values);
-            __syncthreads();
-            d_values.add<CHUNK>(shared.weights.transposed(), shared.cotangent.plain());
-            d_right.add<CHUNK>(shared.flows.transposed(), shared.left.plain());
-            asked.add<CHUNK>(shared.left.transposed(), shared.cotangent.plain());
-        }
         __syncthreads();
         d_values.write_to(shared.values);
-        d_right.write_to(shared.d_right, [&](float sum, int i, int j) {
-            return (sum + shared.d_right.at[i][j]) * shared.right.at[i][j];
+        d_right.write_to(shared.right, [&](float sum, int i, int j) {
+            return (sum + features.total[j]) * shared.right.at[i][j];
         });
         __syncthreads();
 
         ROLLED for (int i = own_row(); i < stop - start; i += ROWS_AT_ONCE) {
             const int row = start + i;
-            Eight d_k = read(shared.d_right.at[i]);
+            Eight d_k = read(shared.right.at[i]);
             if (!a.s.data) {
                 const Eight k = load(run.keys(), row, run.key_is_live(row, stop));
                 UNROLLED for (int j = 0; j < 8; ++j) d_k[j] *= logit_slope(a, k[j]);
@@ -245,16 +189,16 @@ union DocumentShared {
     KeyShared keys;
 };
 
-// `parts` is room for one summary in each block. So is `incoming`, which a causal call lacks.
+// `parts` is room for one summary in each block, and so is `incoming`.
 KERNEL(THREADS, 1) document_gradients(ARGUMENT Factorised a) {
     DocumentShared& shared = shared_as<DocumentShared, SHARED_document_gradients>();
     float d_theta = 0.0f;
     Run::each_inner_document(a, [&](const Run& run) {
-        if (!a.causal) summarise(run, a.incoming, shared.streaming);
+        summarise(run, a.incoming, shared.streaming);
         __syncthreads();
         d_theta += sweep_queries(run, shared.queries);
         __syncthreads();
-        sweep_keys(run, a.causal ? a.incoming : a.parts, shared.keys);
+        sweep_keys(run, a.parts, shared.keys);
         __syncthreads();
     });
     store_theta_gradient(Run(a), d_theta);

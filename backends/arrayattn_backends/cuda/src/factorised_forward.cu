@@ -30,18 +30,15 @@ KERNEL(THREADS, 1) merge_runs(ARGUMENT Merge a) {
         Rows(to.peak, index, head).at<float>(d) = peak;
         Rows(to.total, index, head).at<float>(d) = total;
     };
-    if (a.start.peak.data) add(a.start, batch);
-    const auto run = [&](int i) { return a.reversed ? a.runs - 1 - i : i; };
-    const auto part = [&](int i) { return static_cast<long long>(batch) * a.runs + run(i); };
+    const auto part = [&](int i) { return static_cast<long long>(batch) * a.runs + i; };
     const auto document = [&](int i) {
-        const int begin = run(i) / 2 * a.run, end = min(begin + a.run, a.keys);
-        return Rows(a.first, batch, 0).at<int>(run(i) % 2 ? end - 1 : begin);
+        const int begin = i / 2 * a.run, end = min(begin + a.run, a.keys);
+        return Rows(a.first, batch, 0).at<int>(i % 2 ? end - 1 : begin);
     };
     ROLLED for (int i = 0, waiting = 0; i < a.runs; ++i) {
-        if (a.causal) put(a.seen, part(i));
         add(a.parts, part(i));
         if (!a.first.data || (i + 1 < a.runs && document(i + 1) == document(i))) continue;
-        ROLLED for (; !a.causal && waiting <= i; ++waiting) put(a.seen, part(waiting));
+        ROLLED for (; waiting <= i; ++waiting) put(a.seen, part(waiting));
         peak = LOWEST, total = value = 0.0f;
     }
     put(a.whole, batch);
@@ -102,68 +99,17 @@ DEVICE void apply_summary(const Run& run, StreamingShared& shared) {
     }
 }
 
-struct CausalShared {
-    Scan scan;
-    ChunkRows out;
-};
-
-DEVICE void scan_run(const Run& run, CausalShared& shared) {
-    const Factorised& a = run.a;
-    Scan& scan = shared.scan;
-    load_incoming(run, a.incoming, scan.features, scan.state);
-    __syncthreads();
-    StateSums state;
-    state.read_from(scan.state);
-
-    ROLLED for (int start = run.begin, count; start < run.end; start += count) {
-        count = scan.advance(run, start, state);
-        ChunkRows& left = scan.totals;  // each thread overwrites only what it has read
-        ROLLED for (int i = own_row(); i < CHUNK; i += ROWS_AT_ONCE) {
-            const Stored q = fetch(run.rows_of(a.q), start + i, i < count);
-            const Stored s = fetch(run.rows_of(a.s), start + i, i < count);
-            const float* totals = scan.totals.at[i];
-            const Eight share = shares_of(read(totals));
-            write(left.at[i], left_factor(a, q, s, scan.features, totals, share));
-        }
-        __syncthreads();
-        causal_pairs(scan.pairs, left, scan.right);
-        __syncthreads();
-        BlockSums<CHUNK, WIDTH> sums;
-        sums.add<WIDTH>(left.plain(), scan.state.plain());
-        sums.add<CHUNK>(scan.pairs.plain(), scan.values.plain());
-        sums.write_to(shared.out);
-        state.add<CHUNK>(scan.right.transposed(), scan.values.plain());
-        __syncthreads();
-        ROLLED for (int i = own_row(); i < count; i += ROWS_AT_ONCE) {
-            store(run.rows_of(a.out), start + i, narrowed(read(shared.out.at[i])));
-        }
-    }
-}
-
 KERNEL(THREADS, STREAMING_BLOCKS) attend_whole(ARGUMENT Factorised a) {
     apply_summary(Run(a, a.queries), shared_as<StreamingShared, SHARED_attend_whole>());
 }
 
-KERNEL(THREADS, STREAMING_BLOCKS) attend_causal(ARGUMENT Factorised a) {
-    scan_run(Run(a, a.queries), shared_as<CausalShared, SHARED_attend_causal>());
-}
-
-union DocumentShared {
-    StreamingShared streaming;
-    CausalShared causal;
-};
-
-// `incoming` is absent if the call is causal, and otherwise room for one summary in each block.
+// `incoming` is room for one summary in each block.
 KERNEL(THREADS, 1) attend_documents(ARGUMENT Factorised a) {
-    DocumentShared& shared = shared_as<DocumentShared, SHARED_attend_documents>();
+    StreamingShared& shared = shared_as<StreamingShared, SHARED_attend_documents>();
     Run::each_inner_document(a, [&](const Run& run) {
-        if (a.causal) {
-            scan_run(run, shared.causal);
-        } else {
-            summarise(run, a.incoming, shared.streaming);
-            __syncthreads();
-            apply_summary(run, shared.streaming);
-        }
+        summarise(run, a.incoming, shared);
+        __syncthreads();
+        apply_summary(run, shared);
         __syncthreads();
     });
 }

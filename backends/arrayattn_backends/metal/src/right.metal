@@ -1,8 +1,5 @@
 // The factorised engine's right factor. A thread follows one feature of one head along the tokens.
-//
-// Tokens come in runs that see each other: one token if causal, and a document with `stops`. With
-// `peak` the highest of the keys' logits so far, a token's weight is exp(logit - peak), and it
-// multiplies what came before by its decay, exp(last peak - peak).
+// With `peak` the highest of a document's logits, a token's weight is exp(logit - peak).
 
 struct Key { float logit, slope; };
 
@@ -18,25 +15,19 @@ INLINE void run(const thread Call& call) {
     const int row = index / call.heads * call.tokens;
     const long start = long(index) * call.tokens * call.width + feature % call.width;
 
-    float peak = call.has_past_peak ? call.past_peak[feature] : -FLT_MAX;
-    Sum total = {call.has_past_total ? call.past_total[feature] : 0.0f, 0.0f};
     for (int first = 0, stop = 0; first < call.tokens; first = stop) {
-        stop = call.has_stops ? call.stops[row + first] : first + 1;
-        const bool restarts = call.has_firsts && call.firsts[row + first] == first;
-        const float last = restarts ? -FLT_MAX : peak;
-        peak = last;
+        stop = call.stops[row + first];
+        float peak = -FLT_MAX;
         for (int n = first; n < stop; ++n) {
             peak = metal::max(peak, key_at(call, row + n, start + n * call.width).logit);
         }
-        const float first_decay = restarts ? 0.0f : metal::precise::exp(last - peak);
+        Sum total = {};
         for (int n = first; n < stop; ++n) {
             const long at = start + n * call.width;
             const Key key = key_at(call, row + n, at);
-            const float decay = n > first ? 1.0f : first_decay;
             const float weight = metal::precise::exp(key.logit - peak);
-            total.add(decay, weight);
-            call.decays[at] = decay, call.weights[at] = weight;
-            call.slopes[at] = weight * key.slope;
+            total.add(weight);
+            call.weights[at] = weight, call.slopes[at] = weight * key.slope;
         }
         for (int n = first; n < stop; ++n) {
             call.peaks[start + n * call.width] = peak;

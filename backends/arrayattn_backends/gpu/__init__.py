@@ -1,0 +1,1 @@
+"""What CUDA and Metal share: the recurrent engine's kernels, and the order of their launches."""
