@@ -37,10 +37,13 @@ def test_a_removed_barrier_fails(emulator, stage, number):
     text = text_of(FILES[stage])
     start, stop = list(BARRIER.finditer(text))[number].span()
     emulator.edit_source(planted(stage, text, text[:start] + text[stop:]))
-    length, width = {"join": (130, 4), "decode": (1, 30)}.get(stage, (40, 30))
-    if (stage, number) == ("join", 1):  # a second warp must hold some features
-        length, width = 490, 40
-    call = case("kda", length, width, 30 if stage == "pull" else 3, 1, 1).with_initial_state()
+    sizes = {"join": (130, 4, 3), "decode": (1, 30, 3), "pull": (40, 30, 30)}.get(
+        stage, (40, 30, 3)
+    )
+    if number == 1:  # these guard the work of a second warp
+        sizes = {"join": (490, 40, 3), "decode": (1, 30, 40)}.get(stage, sizes)
+    call = case("kda", *sizes, 1, 1).with_initial_state()
+    call = call.but(g=call.args["g"] / 16)
 
     def check_in_every_order():
         for order in ORDERS:

@@ -10,6 +10,7 @@ from arrayattn_backends.cuda.recurrent import CudaDevice
 from arrayattn_backends.cuda.rules import STORAGES, Rule
 from arrayattn_backends.cuda.runtimes import KernelError, Runtime
 from arrayattn_backends.gpu import recurrent
+from arrayattn_backends.gpu.rules import RuleVariant
 from arrayattn_backends.problems import (
     Array,
     Attended,
@@ -56,11 +57,11 @@ class CudaKernel:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
 
-    def variant(self, problem: Pairwise | Recurrent | Factorised) -> OnDevice | recurrent.Variant:
+    def variant(self, problem: Pairwise | Recurrent | Factorised) -> OnDevice | RuleVariant:
         """What is compiled for a problem that is not refused, and where."""
         return self._of_rule(problem) if isinstance(problem, Recurrent) else self._placed(problem)
 
-    def _of_rule(self, problem: Recurrent) -> recurrent.Variant:
+    def _of_rule(self, problem: Recurrent) -> RuleVariant:
         place = f"cuda:{self.runtime.device_index(problem.q)}"
         return recurrent.variant_of(problem, self.runtime.dtype_name, place)
 

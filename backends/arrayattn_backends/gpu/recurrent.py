@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from arrayattn_backends.formulas.recurrence import DECAY
 from arrayattn_backends.gpu.declarations import members
-from arrayattn_backends.gpu.rules import RuleStages, Variant, rule_stages
+from arrayattn_backends.gpu.rules import RuleStages, RuleVariant, rule_stages
 from arrayattn_backends.gpu.stages import ROWS, STRIP, THREADS, Stage, steps
 from arrayattn_backends.problems import Array, Gradients, Recurrent, StateCotangents
 
@@ -43,14 +43,14 @@ def _padded(width: int) -> int:
     return 32 * math.ceil(width / 32)
 
 
-def variant_of(problem: Recurrent, dtype_name: Callable[[Array], str], place: str) -> Variant:
+def variant_of(problem: Recurrent, dtype_name: Callable[[Array], str], place: str) -> RuleVariant:
     names = [dtype_name(x) for x in (*problem[:3], *problem.operands)]
     storage = tuple({"float32": "float", "bool": "bool"}.get(x, "Data") for x in names)
     widths = _padded(problem.k.shape[3]), _padded(problem.v.shape[3])
-    return Variant(problem.formula, names[0], storage, *widths, place)
+    return RuleVariant(problem.formula, names[0], storage, *widths, place)
 
 
-def refusal(problem: Recurrent, variant: Variant, kernels: str, most_blocks: int) -> str | None:
+def refusal(problem: Recurrent, variant: RuleVariant, kernels: str, most_blocks: int) -> str | None:
     (batch, _, tokens, width), value_width = problem.k.shape, problem.v.shape[3]
     if variant.dtype not in DTYPES:
         return f"the {kernels} kernels take {', '.join(DTYPES)}, not {variant.dtype}"
@@ -65,7 +65,7 @@ def refusal(problem: Recurrent, variant: Variant, kernels: str, most_blocks: int
     return None
 
 
-def _span(variant: Variant, width: int) -> int:
+def _span(variant: RuleVariant, width: int) -> int:
     """The tokens of a chunk. Many more writes than features would erase a state by cancelling."""
     stages = rule_stages(variant, None)
     return (min(max(2 * width, 8), ROWS) if stages.has_feedback else ROWS) // stages.slots or 1
@@ -74,7 +74,7 @@ def _span(variant: Variant, width: int) -> int:
 class Launches:
     """One pass over a problem. Its `values` are the numbers and arrays that stages take by name."""
 
-    def __init__(self, device: Device, problem: Recurrent, variant: Variant) -> None:
+    def __init__(self, device: Device, problem: Recurrent, variant: RuleVariant) -> None:
         self.device, self.problem, self.variant = device, problem, variant
         self.stages = stages = rule_stages(variant, None)
         self.steps = steps(variant.width, variant.value_width, variant.dtype == "float32")
@@ -82,7 +82,8 @@ class Launches:
         span, self.lanes = _span(variant, width), batch * problem.heads
         self.chunks = math.ceil(tokens / span)
         self.count = self.lanes * self.chunks
-        self.like_k, self.like_v = ((self.count, ROWS, x) for x in variant[3:5])
+        self.like_k: Shape = (self.count, ROWS, variant.width)
+        self.like_v: Shape = (self.count, ROWS, variant.value_width)
         self.last = (batch, problem.state_heads, width, value_width)
         starts = sum(1 << row for row in range(0, ROWS, stages.slots))
         self.values: dict[str, Any] = {
@@ -149,7 +150,8 @@ class Launches:
         return found | self._operand_gradients(stages)
 
     def _operand_gradients(self, stages: RuleStages) -> Gradients:
-        problem, values, found = self.problem, self.values, {}
+        problem, values = self.problem, self.values
+        found: Gradients = {}
         operands, arrays = problem.formula.operands, (*problem[:3], *problem.operands)
         lanes = (self.last[0], problem.heads)
         if "later_total" in stages.summaries:
@@ -197,7 +199,7 @@ class Launches:
         self._launch(self.steps.carry, self.lanes, {"entering": shape}, **start, **flags)
         self.values |= self._described(name, self.values.pop("entering"), "bhrc")
 
-    def _scan(self, backward: bool, shapes: dict[str, Shape]) -> None:
+    def _scan(self, backward: bool, shapes: Mapping[str, Shape]) -> None:
         """With too few heads to fill the device, runs of chunks go side by side."""
         stage = self.steps.scan_back if backward else self.steps.scan
         width, value_width = self.variant.width, self.variant.value_width
@@ -233,10 +235,10 @@ class Launches:
                     layout[4] = self.problem.heads // size
         return {name: x, f"{name}_layout": layout}
 
-    def _sweep(self, stage: Stage, shapes: dict[str, Shape], **flags: Any) -> None:
+    def _sweep(self, stage: Stage, shapes: Mapping[str, Shape], **flags: Any) -> None:
         self._launch(stage, math.ceil(self.count / (THREADS // 32)), shapes, **flags)
 
-    def _launch(self, stage: Stage, blocks: int, shapes: dict[str, Shape], **flags: Any) -> None:
+    def _launch(self, stage: Stage, blocks: int, shapes: Mapping[str, Shape], **flags: Any) -> None:
         outputs = self.device.launch(stage, blocks, self.values | flags, shapes)
         self.values |= zip(shapes, outputs, strict=True)
 

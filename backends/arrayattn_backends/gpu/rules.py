@@ -31,7 +31,7 @@ _SCRATCH = "reads, d_keys, d_feedback, d_values, d_readers, d_decays, earlier_pe
 _ARGUMENTS = "const LOCAL Call& call, LOCAL Token& at"
 
 
-class Variant(NamedTuple):
+class RuleVariant(NamedTuple):
     """All of a recurrent problem that decides the code. Every option is a flag that it reads."""
 
     formula: Recurrence
@@ -58,7 +58,7 @@ def _cell(name: str, slot: int) -> str:
 class RuleStages:
     """The forward's stages, or the backward's for the `wanted` operands."""
 
-    def __init__(self, variant: Variant, wanted: frozenset[str] | None) -> None:
+    def __init__(self, variant: RuleVariant, wanted: frozenset[str] | None) -> None:
         self.variant, self.plan = variant, step_plan(variant.formula, wanted)
         self.readers = self.plan.numbers("before", "after")
         self.slots = max(len(self.readers), len(self.plan.numbers("key")), 1)
