@@ -32,6 +32,11 @@ def _adapter(name: str) -> Backend:
         import arrayattn_backends.torch as torch_adapter
 
         return torch_adapter.BACKEND
+    return _imported_adapter(name)
+
+
+@cache
+def _imported_adapter(name: str) -> Backend:
     adapter: Backend = import_module(f"arrayattn_backends.{name}").BACKEND
     return adapter
 

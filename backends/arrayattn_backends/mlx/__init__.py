@@ -39,6 +39,9 @@ class MlxBackend(StandardBackend):
         self._one_call, self._strips = FastAttention(), FastStrips(self)
         self._metal = MetalKernel(MlxRuntime(self))
 
+    def kind(self, x: Array) -> str:
+        return "float" if x.dtype == mx.float32 else super().kind(x)
+
     def device(self, x: Array) -> Any:
         return None
 

@@ -5,7 +5,6 @@ values gets MLX's own operations instead. `mx.vmap` then calls again, with value
 """
 
 from collections.abc import Collection, Sequence
-from copy import copy
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -25,7 +24,7 @@ def _views(arrays: Sequence[Array | None]) -> list[Array | None] | None:
     if not tracing.have_values([x for x in arrays if x is not None]):
         return None
     # A view holds a handle of its own, since assigning to x would free the memory under it.
-    return [x if x is None else np.asarray(copy(x)) for x in arrays]
+    return [x if x is None else np.asarray(x.__copy__()) for x in arrays]
 
 
 def from_numpy(x: Array, dtype: mx.Dtype | None = None) -> Array:
