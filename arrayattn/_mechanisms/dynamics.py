@@ -128,7 +128,7 @@ def constrain_heads(xp: Any, omega: Array, mu: Array, *others: Array) -> Dynamic
 
     μ stays out of the stack, where it would get a gradient though it is seldom learned.
     """
-    sigma2, eta2, gamma2, nu, tau = xp.unstack(softplus(xp, widen(xp, xp.stack(others))))
+    sigma2, eta2, gamma2, nu, tau = softplus(xp, widen(xp, xp.stack(others)))
     omega, mu = widen(xp, omega), softplus(xp, widen(xp, mu))
     return Dynamics(omega, mu, sigma2, eta2, gamma2 + LEAST_QUERY_NOISE, nu, tau)
 
