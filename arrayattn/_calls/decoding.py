@@ -35,6 +35,8 @@ class DecodeState:
     is from the query's time, so they must be sorted, and a padded query's output is not exact.
     """
 
+    _derived: tuple[Any, Any] = (None, None)  # a layer's: its weights' stamp, and what they gave
+
     def __init__(self, *, horizon: int | None = None) -> None:
         if horizon is not None:
             horizon = min(count("horizon", horizon, least=0), UNBOUNDED)
@@ -91,7 +93,7 @@ class DecodeState:
         if length == cache.length:
             return
         if length == 0:
-            self._cache, self._first_call = Cache(cache.horizon), None
+            self._cache, self._first_call, self._derived = Cache(cache.horizon), None, (None, None)
         elif cache.gaps is not None:
             if length < cache.gaps.shortest:
                 raise ValueError(

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple, TypedDict, TypeVar
 
 from arrayattn._calls.decoding import DecodeState, decode
@@ -12,6 +12,7 @@ from arrayattn.layers._inputs import Inputs, check_inputs, check_tokens
 from arrayattn_backends.problems import Array
 
 Initialiser = TypeVar("Initialiser", bound=Callable[..., None])
+T = TypeVar("T")
 Window = tuple[int, int] | None
 Heads = tuple[Any, Array, Array]  # q, which a symmetric layer lacks, k and v
 
@@ -170,6 +171,20 @@ class Layer:
     def _omega(self) -> Array:
         """The layer's `raw_omega`, in at least 32 bits: a rounded ω drifts in phase."""
         return self.raw_omega  # type: ignore[attr-defined]
+
+    def _stamp(self, names: Sequence[str]) -> object:
+        """What changes when one of these arrays does, or None if there is no telling."""
+        return None
+
+    def _once_a_sequence(self, inputs: Inputs, names: Sequence[str], derive: Callable[[], T]) -> T:
+        """`derive()`, which reads the named arrays alone. Decoding keeps it until they change."""
+        state = inputs.past
+        if not isinstance(state, DecodeState) or (stamp := self._stamp(names)) is None:
+            return derive()
+        if state._derived[0] != stamp:
+            state._derived = stamp, derive()
+        derived: T = state._derived[1]
+        return derived
 
     def _call(self, q: Array, k: Array, v: Array, inputs: Inputs) -> BoundCall:
         """The mechanism's call on the heads, less the options that all share."""

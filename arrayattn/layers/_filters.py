@@ -24,7 +24,7 @@ from arrayattn.layers._inputs import Inputs
 from arrayattn_backends.problems import Array
 
 _DAMPING = 0.05
-_RAW_SCALARS = [f"raw_{name}" for name in Dynamics._fields[1:]]
+_RAW = [f"raw_{name}" for name in Dynamics._fields]
 
 
 class RFA(Layer):
@@ -85,7 +85,7 @@ class RFA(Layer):
 
     def dynamics(self) -> Dynamics:
         """The current dynamics, per unit of `time_scale`."""
-        omega, scalars = self._omega(), [getattr(self, name) for name in _RAW_SCALARS]
+        omega, scalars = self._omega(), [getattr(self, name) for name in _RAW[1:]]
         return constrain_heads(backend_of(omega=omega).xp, omega, *scalars)
 
     def dynamics_parameters(self) -> list[Array]:
@@ -94,7 +94,7 @@ class RFA(Layer):
         return [getattr(self, f"raw_{name}") for name in names]
 
     def _call(self, q: Array, k: Array, v: Array, inputs: Inputs) -> BoundCall:
-        dynamics, unit = self.dynamics(), self.time_scale
+        dynamics, unit = self._once_a_sequence(inputs, _RAW, self.dynamics), self.time_scale
         if inputs.times is not None and unit != 1:
             # Slowing the rates equals dividing the times, and leaves large times exact.
             omega, mu, sigma2, *rest = dynamics

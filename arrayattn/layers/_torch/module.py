@@ -1,6 +1,6 @@
 """A layer as a torch module."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
@@ -45,6 +45,13 @@ class TorchLayer(Layer, torch.nn.Module):
             )
         # The value is the unrounded one, and the gradient goes to FSDP's copy.
         return self._unrounded_omega + (omega - omega.detach())
+
+    def _stamp(self, names: Sequence[str]) -> object:
+        if torch.is_grad_enabled() or torch.compiler.is_compiling():
+            return None
+        arrays = [self._parameters.get(name, self._buffers.get(name)) for name in names]
+        stamp = [(id(x), x._version) for x in arrays if x is not None and not x.is_inference()]
+        return stamp if len(stamp) == len(names) else None
 
     def _gather_omega(self, new: Any) -> None:
         """FSDP swaps its shard for a whole copy, in the policy's dtype, and later swaps it back."""
