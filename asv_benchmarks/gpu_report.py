@@ -23,7 +23,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
-BENCHMARKS = ("flash", "agf", "delta", "dense", "fla")
+BENCHMARKS = ("flash", "agf", "delta", "local", "dense", "flex", "fla")
 _PYTEST = (
     "-m",
     "pytest",

@@ -1,6 +1,6 @@
 """The GPU speed targets, in bfloat16, as ratios of interleaved runs. gpu_report.py runs these.
 
-python -m asv_benchmarks.gpu_targets {device,flash,agf,dense,delta,fla}
+python -m asv_benchmarks.gpu_targets {device,flash,agf,dense,delta,fla,local,flex}
 """
 
 import importlib.util
@@ -8,6 +8,7 @@ import inspect
 import platform
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,9 @@ from arrayattn_backends import cuda
 from asv_benchmarks.benchmarks._dense import Dense
 from asv_benchmarks.benchmarks._libraries import Array, Function, Torch, TorchCUDA
 from asv_benchmarks.benchmarks._measure import Comparison, Work, interleave
+from examples import gallery
 
+_COLUMNS, _RADIUS = 128, 3  # of the image, and of each pixel's neighbourhood
 _TOLERANCE = 0.02  # relative L2 error; five units of bfloat16's rounding
 
 
@@ -47,6 +50,7 @@ class Targets(NamedTuple):
     calls: int = 10  # queued between two waits for the device
     delta_shape: tuple[int, int, int, int] = (4, 16, 4096, 128)
     long_delta_shape: tuple[int, int, int, int] = (1, 16, 32768, 128)
+    local_shape: tuple[int, int, int, int] = (4, 16, 16384, 64)
 
     def flash(self) -> Iterator[Result]:
         data, dynamics, _ = self._checked_rfa()
@@ -142,6 +146,47 @@ class Targets(NamedTuple):
         _require_close([x[-1:, -1:] for x in found], expected)
         return args
 
+    def local(self) -> Iterator[Result]:
+        for name, (rule, args, causal) in self._checked_local().items():
+            sdpa = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=causal)
+            for backward in (False, True):
+                works = self._work(rule, args, backward), self._work(sdpa, args[:3], backward)
+                found = self._compare(*works)
+                title = f"{name} {self.local_shape}, {_passes(backward)}, time over SDPA's"
+                yield Result(title, found.ratio, 0.3, True, self._times(found))
+
+    def flex(self) -> Iterator[Result]:
+        """Forward. Its block mask and the gates' running sums are made beforehand."""
+        from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+        compiled, length = torch.compile(flex_attention), self.local_shape[2]
+        for name, (rule, args, causal) in self._checked_local().items():
+            shown = _is_earlier if causal else _is_near
+            blocks = create_block_mask(shown, None, None, length, length, self.library.device)
+            change = _forgetting(args[3].cumsum(-1)) if causal else None
+            theirs = partial(compiled, *args[:3], change, blocks)
+            _require_close([theirs()], [rule(*args).float()])
+            found = self._compare(self._work(rule, args, False), theirs)
+            title = f"{name} {self.local_shape}, forward, time over FlexAttention's"
+            yield Result(title, found.ratio, 1.0, True, self._times(found))
+
+    def _checked_local(self) -> dict[str, tuple[Function, list[Array], bool]]:
+        """Each rule, inputs on whose last head it matches the portable path, and its causality."""
+        *data, cotangent = self._random(4, self.local_shape)
+        gates = -0.12 * torch.rand(self.local_shape[:3], device=self.library.device)
+        near = partial(gallery.neighbourhood_attention, columns=_COLUMNS, radius=_RADIUS)
+        found = {}
+        for name, function, args, causal in (
+            ("a forgetting gate", gallery.forgetting_attention, [*data, gates], True),
+            ("a 7 x 7 neighbourhood", near, data, False),
+        ):
+            rule, plain = (partial(function, causal=causal, impl=x) for x in ("fused", "portable"))
+            *last, d_last = (x[-1:, -1:].float() for x in (*args, cotangent))
+            ours = [x[-1:, -1:] for x in self.library.differentiate(rule, args, cotangent)]
+            _require_close(ours, self.library.differentiate(plain, last, d_last))
+            found[name] = rule, args, causal
+        return found
+
     def _random(self, count: int, shape: Sequence[int]) -> list[Array]:
         torch.manual_seed(0)
         return [torch.randn(shape, device=self.library.device).bfloat16() for _ in range(count)]
@@ -187,6 +232,19 @@ def _rfa(q: Array, k: Array, v: Array, *dynamics: Array) -> Array:
 
 def _delta(q: Array, k: Array, v: Array, g: Array, beta: Array, impl: str = "fused") -> Array:
     return aa.recurrent_attention(q, k, v, log_decay=g, beta=beta, impl=impl)
+
+
+def _is_earlier(_b: Array, _h: Array, i: Array, j: Array) -> Array:
+    return j <= i
+
+
+def _is_near(_b: Array, _h: Array, i: Array, j: Array) -> Array:
+    rows, columns = i // _COLUMNS - j // _COLUMNS, i % _COLUMNS - j % _COLUMNS
+    return (rows.abs() <= _RADIUS) & (columns.abs() <= _RADIUS)
+
+
+def _forgetting(sums: Array) -> Function:
+    return lambda score, b, h, i, j: score + (sums[b, h, i] - sums[b, h, j])
 
 
 def _passes(backward: bool) -> str:

@@ -56,6 +56,7 @@ def mechanism(request):
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA or MPS device")
     config.addinivalue_line("markers", "exhaustive: left to make test-exhaustive")
+    config.addinivalue_line("markers", "slow_to_emulate: exhaustive, except on a real GPU")
     config.addinivalue_line("markers", "libraries(*names): runs on these libraries only")
 
 
@@ -63,6 +64,8 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     items[:] = filter(_applies, items)
     for item in items:
+        if item.get_closest_marker("slow_to_emulate") and not item.get_closest_marker("gpu"):
+            item.add_marker("exhaustive")
         # JAX compiles for every new shape, which most of the random and the outer tests bring.
         is_core = item.path.parent.name == "core" and item.path.stem != "test_properties"
         if _library_of(item) is LIBRARIES["jax"] and not is_core:

@@ -29,7 +29,8 @@ def visited_tiles(function: Callable[..., Array], /, *args: Any, **options: Any)
     if live is None:
         raise ValueError(
             f"this call of {function.__name__} walks no list of tiles: those of softmax and score "
-            "rules do, on the CPU kernel and the portable path, where their values can be read"
+            "rules do, on the CPU kernel, on the portable path where their values can be read, "
+            "and on a GPU kernel for a long call of a local rule"
         )
     q, grid = arguments.arrays[arguments.lead_name], live.grid
     visited = np.broadcast_to(live.as_array(), (*q.shape[:2], grid.rows, grid.columns)).copy()

@@ -9,6 +9,10 @@ from typing import Any
 from . import _machine_code
 
 RULES = ["softmax", "rfa"]
+LOCAL_RULES = {
+    "forgetting": "log_gates:span:float ",
+    "neighbourhood": "columns:head:int radius:head:int ",
+}
 # The backward is both its sweeps, with every gradient but omega's.
 TARGETS = {("rfa", "forward"): 22, ("rfa", "backward"): 100}
 
@@ -21,6 +25,15 @@ def rule_of(name: str) -> Any:
     from arrayattn_backends.cuda.rules import Rule
     from arrayattn_backends.problems import FarField
 
+    if name in LOCAL_RULES:
+        from arrayattn._rules.recording import formula_of, operands_of
+
+        from .rules import _gallery
+
+        text = _gallery()[f"{name}_attention"].recording.as_text()
+        formula = formula_of(text, operands_of(LOCAL_RULES[name]), False, False)
+        storage = tuple("int64" if x.type == "int" else "float32" for x in formula.operands)
+        return Rule(formula, storage, scaled=True)
     if name == "softmax":
         return Rule(softmax_formula(), (), scaled=True)
     return Rule(rfa_formula(True, False), ("float32",) * 6, FarField(far_formula(True), True))
@@ -55,7 +68,7 @@ class _Counted:
 
 
 class CudaInstructions(_Counted):
-    params = (RULES, ["forward", "backward"])
+    params = ([*RULES, *LOCAL_RULES], ["forward", "backward"])
     param_names = ("rule", "stage")
     unit = "instructions a pair (a count)"
 

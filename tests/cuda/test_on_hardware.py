@@ -72,3 +72,20 @@ def test_a_decoded_token_takes_the_flash_kernel_and_not_cudnn():
     names = " ".join(event.name for event in profile.events())
     assert "flash_attention" in names
     assert "cudnn" not in names
+
+
+def test_a_cuda_graph_searches_afresh_for_each_replay():
+    q, k, v = torch.randn(3, 1, 2, 4096, 64, device="cuda", dtype=torch.bfloat16)
+    slopes = torch.ones(2, device="cuda")
+
+    def work():
+        out, pullback = aa.vjp(aa.softmax_attention, q, k, v, alibi=slopes, impl="fused")
+        return out, *pullback(v)
+
+    work()  # the first-use check waits for the device
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = work()
+    slopes.fill_(2.0**-10)
+    graph.replay()
+    assert all(map(torch.equal, captured, work()))

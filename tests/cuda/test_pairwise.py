@@ -27,7 +27,7 @@ def test_every_variant(cuda, mechanism, dtype, width):
     ("mechanism", "dtype"),
     [
         pytest.param(
-            x, y, marks=[] if (x, y) == ("softmax", "bfloat16") else pytest.mark.exhaustive
+            x, y, marks=[] if (x, y) == ("softmax", "bfloat16") else pytest.mark.slow_to_emulate
         )
         for x in ("softmax", "rfa")
         for y in DTYPES
@@ -39,7 +39,7 @@ def test_the_widest_heads(cuda, mechanism, dtype):
     cuda.check(call_in(dtype, mechanism, **sizes, key_mask=padding(1, 300)), dtype, via=None)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow_to_emulate
 @both_paths
 def test_the_widest_heads_keep_nan_from_rows_that_cannot_see_it(cuda, dtype):
     call = call_in(dtype, "softmax", heads=1, length=40, width=256, causal=True)

@@ -35,6 +35,21 @@ def test_gated_deltanet_is_checked_and_then_timed_against_its_peers(gpu):
         list(tiny.delta())
 
 
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+def test_local_rules_are_checked_and_then_timed_against_their_peers(gpu, monkeypatch):
+    tiny = TINY._replace(local_shape=(1, 1, 70, 16))
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    monkeypatch.setattr("arrayattn_backends.skipping.device.fewest_keys", lambda _: 0)
+    assert [x.limit for x in (*tiny.local(), *tiny.flex())] == [0.3] * 4 + [1.0] * 2
+    assert "list_tiles" in {x.name for x in gpu.cupy.launches}
+    assert {"local", "flex"} < set(gpu_report.BENCHMARKS)
+
+    gpu.cupy.pick_blocks = lambda name, blocks: blocks[:-1] if "key_" in name else blocks
+    with pytest.raises(SystemExit, match="Not timed"):
+        list(tiny.local())
+
+
 def test_a_step_that_hangs_is_stopped(monkeypatch):
     monkeypatch.setattr(gpu_report, "_GRACE_SECONDS", 0.1)
     code = "import signal, time; signal.signal(signal.SIGINT, signal.SIG_IGN); time.sleep(600)"

@@ -70,14 +70,14 @@ def test_narrow_types_and_wide_heads(metal, dtype, width):
 
 
 @pytest.mark.parametrize(
-    "dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.exhaustive)]
+    "dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.slow_to_emulate)]
 )
 def test_the_widest_heads(metal, dtype):
     q, k, v = (normal(seed, 1, 40, size) for seed, size in enumerate([256, 256, 250]))
     check(metal, aa.softmax_attention, q, k, v, dtype=dtype, causal=True)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow_to_emulate
 def test_the_widest_heads_turned_and_with_a_table(metal):
     rule = aa.score_rule(table="lag")(lambda xp, pair, table: pair.score + table)
     q, k, v = (normal(seed, 1, 40, 256) for seed in range(3))

@@ -19,13 +19,13 @@ from tests.rules.random_rules import exact, random_call, random_options
 from tests.rules.rule_calls import RuleCall
 from tests.rules.test_skipping import RULES, WIDTH, N, assert_same, call_of, data, under_a_fade
 
-exhaustive = pytest.mark.exhaustive
+slow = pytest.mark.slow_to_emulate
 KEYS_TO_HIDE, KEYS_TO_FADE = device._KEYS_TO_HIDE, device._KEYS_TO_FADE
 GENTLE = np.array([0.25, 0.25])  # leaves tiles out from 193 keys away
 
 
 def sampled(first, *others):
-    return [first, *(pytest.param(x, marks=exhaustive) for x in others)]
+    return [first, *(pytest.param(x, marks=slow) for x in others)]
 
 
 def one_head(call):
@@ -110,7 +110,7 @@ class SkippingOnGpus:
         assert found.mean() < 0.6
         call.check(on_gpu)
 
-    @exhaustive
+    @pytest.mark.exhaustive
     @pytest.mark.parametrize("name", ["fades", "sunk"])
     def test_both_passes_leave_the_tiles_out(self, gpu, products, monkeypatch, name):
         call = one_head(call_of(name))
@@ -120,7 +120,7 @@ class SkippingOnGpus:
         for few, all_of_them in zip(listed, products(call), strict=True):
             assert 0 < few < 0.8 * all_of_them  # with the probe
 
-    @exhaustive
+    @pytest.mark.exhaustive
     @pytest.mark.parametrize("seed", range(14))
     def test_skipping_goes_with_every_option(self, on_gpu, seed):
         name, rng = list(RULES)[seed % len(RULES)], np.random.default_rng(seed)
@@ -133,7 +133,7 @@ class SkippingOnGpus:
             call = call.but(k=call.arguments["k"][:, :1], v=call.arguments["v"][:, :1])
         call.check(on_gpu)
 
-    @exhaustive
+    @slow
     def test_the_band_the_documents_and_the_key_mask_feed_the_list(self, on_gpu, tiles_on_cpu):
         arrays, places = data(batch=2), np.arange(N)
         call = call_of(
@@ -149,7 +149,7 @@ class SkippingOnGpus:
         np.testing.assert_array_equal(tiles_of(call, on_gpu)[0], tiles_on_cpu(call))
         call.check(on_gpu)
 
-    @exhaustive
+    @slow
     @pytest.mark.parametrize(("name", "queries", "keys"), [("fades", 70, 2200), ("sunk", 2200, 70)])
     def test_several_strips_and_panels_that_grow(self, on_gpu, monkeypatch, name, queries, keys):
         q, (_, k, v) = data(length=queries)["q"], data(1, length=keys).values()
@@ -159,7 +159,7 @@ class SkippingOnGpus:
         assert tiles_of(call, on_gpu)[1] == 256
         call.check(on_gpu)
 
-    @exhaustive
+    @slow
     def test_more_strips_than_a_warp_has_lanes(self, on_gpu, tiles_on_cpu):
         _, k, v = data(length=66_000).values()
         call = one_head(call_of("sunk", q=k[:, :, :70], k=k, v=v))
@@ -168,12 +168,12 @@ class SkippingOnGpus:
         assert found[..., 0].all()
         assert found[..., -1].all()
 
-    @exhaustive
+    @pytest.mark.exhaustive
     @pytest.mark.parametrize("seed", range(6))
     def test_a_random_rule_under_a_fade(self, on_gpu, seed):
         under_a_fade(random_call(seed, batch=1, keys=260)).check(on_gpu)
 
-    @exhaustive
+    @slow
     @pytest.mark.parametrize("case", ["gates", "a closed gate", "alibi"])
     def test_forgetting_and_alibi(self, on_gpu, case):
         gates = -exact(np.random.default_rng(1).uniform(0, 2, (2, N)))
@@ -189,7 +189,7 @@ class SkippingOnGpus:
         )
         assert_same(found, expected)
 
-    @exhaustive
+    @slow
     @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
     def test_sixteen_bits(self, on_gpu, dtype):
         def alibi(q, k, v, slope, **options):
@@ -206,10 +206,10 @@ class SkippingOnGpus:
         ("name", "change"),
         [
             ("fades", _large_value),
-            pytest.param("fades", _long_key, marks=exhaustive),
-            pytest.param("weighs", _large_value, marks=exhaustive),
+            pytest.param("fades", _long_key, marks=slow),
+            pytest.param("weighs", _large_value, marks=slow),
             *(
-                pytest.param(name, change, marks=exhaustive)
+                pytest.param(name, change, marks=slow)
                 for name in ("fades", "weighs")
                 for change in (_nothing_near, _tiny_values)
             ),
@@ -224,7 +224,7 @@ class SkippingOnGpus:
         expected = call.function(**call.arguments, impl="portable")
         assert_rows_close(on_gpu.library.numpy(found), expected)
 
-    @exhaustive
+    @slow
     def test_a_far_cotangent_that_is_large_arrives_and_a_small_one_keeps_its_digits(self, on_gpu):
         call = gently("fades", data())
         cotangent = data(1)["v"][:, :1]
@@ -235,7 +235,7 @@ class SkippingOnGpus:
         assert_same(found, expected, 1e-4)
         assert_rows_close(found["q"], expected["q"], 1e-3)
 
-    @exhaustive
+    @slow
     @pytest.mark.parametrize("name", ["fades", "weighs", "sunk", "gained"])
     @pytest.mark.parametrize("spoiled", ["q", "k", "v", "cotangent"])
     def test_nan_reaches_what_it_would_without_skipping(self, on_gpu, monkeypatch, name, spoiled):
@@ -251,7 +251,7 @@ class SkippingOnGpus:
         assert np.isnan(expected["q"][0, 0, 100]).any()
         assert_same(found, expected)
 
-    @exhaustive
+    @slow
     def test_a_key_that_turns_by_no_time_spoils_far_rows(self, on_gpu):
         times = np.where(np.arange(N) == 3, np.nan, np.arange(N))[None]
         rule = aa.score_rule(lambda xp, pair: pair.score - abs(pair.query_index - pair.key_index))
@@ -259,7 +259,7 @@ class SkippingOnGpus:
         given = {name: on_gpu.library.array(x, "float32") for name, x in arrays.items()}
         assert np.isnan(on_gpu.library.numpy(rule(**given, impl="fused"))).all()
 
-    @exhaustive
+    @slow
     def test_a_gradient_that_only_faint_pairs_make(self, on_gpu):
         @aa.score_rule(bonus="head")
         def rule(xp, pair, bonus):
@@ -270,7 +270,7 @@ class SkippingOnGpus:
         assert (abs(expected["bonus"]) > 0).all()
         assert_same(found, expected, 1e-4)
 
-    @exhaustive
+    @slow
     def test_weights_of_zero_keep_their_gradient(self, on_gpu):
         def formula(xp, pair, size):
             return xp.where(abs(pair.lag) < 99, size * pair.score, 0.0)
@@ -279,7 +279,7 @@ class SkippingOnGpus:
         assert not tiles_of(call, on_gpu)[0].any()
         assert (call.check(on_gpu)["grad_size"] != 0).all()
 
-    @exhaustive
+    @slow
     def test_each_batch_item_has_its_own_tiles_beside_a_dense_operand(self, on_gpu):
         def formula(xp, pair, reach, bias, on):
             return xp.where((abs(pair.lag) < reach) & on, pair.score + bias, -xp.inf)
@@ -297,7 +297,7 @@ class SkippingOnGpus:
         assert not found[..., 6:].any()
         call.check(on_gpu)
 
-    @exhaustive
+    @slow
     @pytest.mark.parametrize("rule", ["gates", "neighbours", "grows"])
     def test_the_first_use_check_has_tiles_that_are_left_out(self, on_gpu, monkeypatch, rule):
         """With the real thresholds. The rule that grows is spared its far keys."""
@@ -321,7 +321,7 @@ class SkippingOnGpus:
         monkeypatch.setattr(first_use, "samples", lambda *_: [far])
         assert first_use.failure(kernel, backend, model, frozenset("qkv")) is None
 
-    @exhaustive
+    @slow
     def test_a_wrong_search_fails_its_first_use(self, on_gpu, monkeypatch):
         monkeypatch.setattr(choice, "distrust", first_use.distrust)
         monkeypatch.setattr(first_use, "_failures", {})
