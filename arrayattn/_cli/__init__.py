@@ -19,7 +19,7 @@ from arrayattn._support.terminal import printable
 _COMMANDS = {
     "info": "list the backends, devices and kernels found",
     "demo": "run every mechanism and a new rule, then train two small language models",
-    "train": "train a Transformer on text, series, a forecast or images",
+    "train": "train a Transformer on text, series, a forecast, images or recall",
     "compare": "train with several mechanisms and seeds, and tabulate the results",
     "eval": "score a trained model",
     "predict": "write a trained model's predictions as CSV",

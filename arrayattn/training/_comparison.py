@@ -117,8 +117,7 @@ def compare(
         folds = _REPEATS
     splits: dict[str, dict[str, Any]] = {"": {}}
     if folds:
-        # A forecast learns from earlier rows only, so its first part is never tested.
-        share = 1 / (folds + (task == "forecast"))
+        share = 1 / (folds + model_type._splits_in_time)  # whose first part is never tested
         splits = {f"-fold{fold}": {"fold": fold, "test_share": share} for fold in range(folds)}
     seeds = seeds or range(1 if folds else _REPEATS)
 

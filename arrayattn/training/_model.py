@@ -3,7 +3,7 @@
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
@@ -24,7 +24,7 @@ P = TypeVar("P", bound=Record)
 D = TypeVar("D", bound=Data)
 
 Metrics = dict[str, Any]
-Reader = Callable[..., list[D]]  # like `Model._read`
+NamedColumns = list[tuple[str, Sequence[object]]]
 
 UNSCORED = -100  # in place of a class index, as torch has it
 _TOKENS_AT_ONCE = 4096  # outside training
@@ -61,6 +61,7 @@ class Model(ABC, Generic[S, P, D]):
     metrics: Metrics
     _baseline: ClassVar[tuple[str, ...]]  # what a comparison holds by default
     _keyed_by: ClassVar[str] = "length"  # what a metric has one value for each of
+    _splits_in_time: ClassVar[bool] = False  # it learns only from what precedes its test data
     _settings_type: type[S]
     _preparation_type: type[P]
 
@@ -128,9 +129,9 @@ class Model(ABC, Generic[S, P, D]):
     @abstractmethod
     def _examples(self, data: D) -> Examples: ...
 
-    @abstractmethod
     def _check(self, data: D, settings: S) -> None:
         """Refuse data that `_measure` could not score."""
+        self._examples(data)
 
     @abstractmethod
     def _measure(self, data: D, settings: S) -> Metrics: ...
@@ -143,27 +144,28 @@ class Model(ABC, Generic[S, P, D]):
 
     def evaluate(self, data: Any, **options: Any) -> Metrics:
         """The task's metrics on a file or on arrays. `options` change evaluation settings."""
-        test, settings = self._take(data, options, self._read)
+        test, settings = self._take(data, options)
         with self._inference():
             self._check(test, settings)
             metrics: Metrics = _finite(self._measure(test, settings))
         return metrics
 
-    def _take(self, source: Any, options: dict[str, Any], read: Reader[D]) -> tuple[D, S]:
+    def _take(self, source: Any, options: dict[str, Any], **how: Any) -> tuple[D, S]:
         if source is None:
             raise InputError("expected a path or arrays, got None")
         settings = self.settings.after_training(**options)
         with reading():
-            return read(source, settings, self.preparation)[-1], settings
+            return self._read(source, settings, self.preparation, **how)[-1], settings
 
-    def _reader_to_predict(self, options: dict[str, Any]) -> Reader[D]:
-        return self._read
-
-    def _take_to_predict(self, source: Any, options: dict[str, Any]) -> tuple[D, S]:
+    def _take_to_predict(self, source: Any, options: dict[str, Any], **how: Any) -> tuple[D, S]:
         evaluation = set(self.settings.for_evaluation) - set(self.settings.for_prediction)
         if unused := sorted(set(options) & evaluation):
             raise InputError(f"{', '.join(unused)}: for evaluation, not for prediction")
-        return self._take(source, options, self._reader_to_predict(options))
+        return self._take(source, options, **how)
+
+    def _predicted_columns(self, source: Any, **options: Any) -> NamedColumns:
+        """What `arrayattn predict` writes."""
+        raise InputError(f"a {self.task} model has no data of yours to predict: use eval")
 
     @contextmanager
     def _inference(self) -> Iterator[None]:

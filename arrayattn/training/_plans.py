@@ -16,9 +16,6 @@ from arrayattn.training._loading import load
 from arrayattn.training._model import AnyModel
 from arrayattn.training._settings import Runtime, Settings, checked
 
-# A run to start from settles these.
-_FIXED = ("layers", "width", "heads", "expansion", "head_width", "tokens", "vocabulary", "shift")
-
 
 class Start(NamedTuple):
     """The trained run that `init` names."""
@@ -46,7 +43,7 @@ class Start(NamedTuple):
     def give_weights(self, model: AnyModel) -> None:
         """The first and last layers start afresh if the data no longer suits them."""
         old, new = self.model.settings.model_dump(), model.settings.model_dump()
-        if changed := [f"{x} {old[x]!r}" for x in _FIXED if old.get(x) != new.get(x)]:
+        if changed := [f"{x} {old[x]!r}" for x in model.settings.fixed_by_init if old[x] != new[x]]:
             raise InputError(f"the run to start from has {' and '.join(changed)}, which must stay")
         classes = ([m.choice.layer for m in x.network.mechanisms] for x in (self.model, model))
         if old["positions"] == new["positions"] and next(classes) == next(classes):

@@ -16,13 +16,9 @@ def _as_text(value: Any) -> Any:
     """A path, or the number that heads a DataFrame's column."""
     if isinstance(value, list | tuple):
         return list(map(_as_text, value))
-    return (
-        os.fspath(value)
-        if isinstance(value, os.PathLike)
-        else str(value)
-        if type(value) is int
-        else value
-    )
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return str(value) if type(value) is int else value
 
 
 def _as_list(value: Any) -> Any:
@@ -84,6 +80,8 @@ class Settings(Record):
     for_prediction: ClassVar[tuple[str, ...]] = ()  # those of them that apply to predictions too
     for_reading: ClassVar[tuple[str, ...]] = ()  # likewise, to suit another file
     for_files: ClassVar[tuple[str, ...]] = ()  # also need a file, but are fixed by training
+    # A run to start from settles these.
+    fixed_by_init: ClassVar[tuple[str, ...]] = ("layers", "width", "heads", "expansion", "head_width")
 
     attention: str = Field("softmax", description="NAME[:OPTION=VALUE,...], with / between layers")
     seed: int = Field(0, ge=0, lt=2**63, description="for weights, batches and dropout")

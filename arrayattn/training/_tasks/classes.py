@@ -1,6 +1,7 @@
 """What the two classifiers share: the list of classes, and accuracy."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ from pydantic import Field
 
 from arrayattn.training._data import Array, Images, Labels, Series
 from arrayattn.training._errors import InputError
-from arrayattn.training._model import Metrics
+from arrayattn.training._model import Metrics, NamedColumns
 
 Classes = Annotated[Labels, Field(min_length=2)]
 
@@ -23,6 +24,14 @@ class Prediction(NamedTuple):
 def prediction(probabilities: Array, classes: Labels) -> Prediction:
     check_finite(probabilities)
     return Prediction([classes[index] for index in probabilities.argmax(axis=1)], probabilities)
+
+
+def prediction_columns(found: Prediction, names: Sequence[str] | None) -> NamedColumns:
+    cases = ("case", names or range(1, len(found.labels) + 1))
+    if not found.probabilities.size:
+        return [cases, ("value", found.labels)]
+    chances = found.probabilities.max(axis=1).astype(float).round(6).tolist()
+    return [cases, ("label", found.labels), ("probability", chances)]
 
 
 def check_finite(outputs: Array) -> None:

@@ -15,7 +15,7 @@ from arrayattn.training._attention import Mechanism
 from arrayattn.training._data import MAX_LENGTH, Array, Images, is_path, spread
 from arrayattn.training._data.embedded import digit_images
 from arrayattn.training._errors import InputError
-from arrayattn.training._model import Batch, Examples, Metrics, Model, in_groups
+from arrayattn.training._model import Batch, Examples, Metrics, Model, NamedColumns, in_groups
 from arrayattn.training._network import Inputs, Layout
 from arrayattn.training._readers.images import read_images
 from arrayattn.training._settings import Record, Settings
@@ -28,6 +28,7 @@ from arrayattn.training._tasks.classes import (
     classes_of,
     hits,
     prediction,
+    prediction_columns,
     sample,
 )
 from arrayattn.training._tasks.scaling import Level, Scale, mean_and_deviation
@@ -98,6 +99,10 @@ class ImageModel(Model[ImageSettings, ImagePreparation, Images]):
         with self._inference():
             logits = self._outputs(images, np.arange(len(images)), lambda pixels, _: pixels)
         return prediction(torch.from_numpy(logits).softmax(1).numpy(), self.preparation.labels)
+
+    def _predicted_columns(self, source: Any, **options: Any) -> NamedColumns:
+        cases = self._take_to_predict(source, options)[0]
+        return prediction_columns(self.predict(cases), cases.names)
 
     def logits(self, pixels: Tensor) -> Tensor:
         """Differentiable, from floats between 0 and 1 of shape (batch, height, width, channels)."""
@@ -188,9 +193,6 @@ class ImageModel(Model[ImageSettings, ImagePreparation, Images]):
         return Examples(
             len(data), lambda i, _: Batch(self._patches(torch.from_numpy(data.unit(i))), truth[i])
         )
-
-    def _check(self, data: Images, settings: ImageSettings) -> None:
-        self._examples(data)
 
     def _measure(self, data: Images, settings: ImageSettings) -> Metrics:
         truth = class_indices(data, self.preparation.labels)

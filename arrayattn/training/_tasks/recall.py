@@ -4,7 +4,7 @@ An example lists n pairs of a key and a value, and then the n keys again in anot
 target at each of those is its value. The first half of the vocabulary is keys, and the rest values.
 """
 
-from typing import Annotated, Any, ClassVar, NamedTuple, NoReturn
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -50,6 +50,7 @@ class RecallSettings(Settings):
         "learning_rate": 1e-2,
     }
     for_evaluation = ("pairs",)
+    fixed_by_init = (*Settings.fixed_by_init, "vocabulary", "shift")
 
     pairs: list[Annotated[int, Field(ge=1, le=MAX_LENGTH // 3)]] = Field(
         [2, 4, 8, 16, 32], min_length=1, description="in an example; each batch has one of these"
@@ -86,9 +87,6 @@ class RecallModel(Model[RecallSettings, Record, Any]):
     def evaluate(self, data: Any = None, **options: Any) -> Metrics:
         """The accuracy on unseen examples. `pairs` may differ from those of the training."""
         return super().evaluate(self._read(data, self.settings)[-1], **options)
-
-    def _take_to_predict(self, source: Any, options: dict[str, Any]) -> NoReturn:
-        raise InputError("a recall model has no data of yours to predict: use eval")
 
     def _examples(self, data: Draws) -> Examples:
         def batch(indices: Array, rng: np.random.Generator | None) -> Batch:

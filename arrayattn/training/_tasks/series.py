@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -25,7 +24,7 @@ from arrayattn.training._data import (
 )
 from arrayattn.training._data.embedded import digit_rows
 from arrayattn.training._errors import InputError
-from arrayattn.training._model import Batch, Examples, Metrics, Model, Reader, in_groups
+from arrayattn.training._model import Batch, Examples, Metrics, Model, NamedColumns, in_groups
 from arrayattn.training._network import Inputs, Layout
 from arrayattn.training._readers.cases import read_cases, read_series
 from arrayattn.training._readers.cells import is_number
@@ -37,6 +36,7 @@ from arrayattn.training._tasks.classes import (
     class_indices,
     classes_of,
     prediction,
+    prediction_columns,
     sample,
 )
 from arrayattn.training._tasks.scaling import Level, Scale, mean_and_deviation, typical_gap
@@ -131,9 +131,16 @@ class SeriesModel(Model[SeriesSettings, SeriesPreparation, Series]):
         check_finite(outputs)
         return Prediction(outputs[:, 0].tolist(), outputs[:, :0])
 
-    def _reader_to_predict(self, options: dict[str, Any]) -> Reader[Series]:
+    def _take_to_predict(
+        self, source: Any, options: dict[str, Any], **how: Any
+    ) -> tuple[Series, SeriesSettings]:
         # New cases need not have the label column that training named.
-        return partial(self._read, needs_labels=options.get("label_column", "none") != "none")
+        needs_labels = options.get("label_column", "none") != "none"
+        return super()._take_to_predict(source, options, needs_labels=needs_labels)
+
+    def _predicted_columns(self, source: Any, **options: Any) -> NamedColumns:
+        cases = self._take_to_predict(source, options)[0]
+        return prediction_columns(self.predict(cases), cases.names)
 
     def _layout(self) -> Layout:
         known, outputs = self.preparation, len(self.preparation.labels) or 1
@@ -283,9 +290,6 @@ class SeriesModel(Model[SeriesSettings, SeriesPreparation, Series]):
         if self.preparation.regression:
             return (outputs[:, 0].float() - targets).square().sum()
         return super()._loss(outputs, targets)
-
-    def _check(self, data: Series, settings: SeriesSettings) -> None:
-        self._examples(data)
 
     def _measure(self, data: Series, settings: SeriesSettings) -> Metrics:
         chosen = sample(len(data), settings.eval_limit)

@@ -16,7 +16,7 @@ from arrayattn.layers.torch import LAYERS
 from arrayattn.training._data import MAX_LENGTH, Array, Corpus, is_path, listing, spread
 from arrayattn.training._data.embedded import python_reference
 from arrayattn.training._errors import InputError
-from arrayattn.training._model import UNSCORED, Batch, Examples, Metrics, Model, in_groups
+from arrayattn.training._model import UNSCORED, Batch, Examples, Metrics, Model, NamedColumns, in_groups
 from arrayattn.training._network import Inputs, Layout, places_in_documents
 from arrayattn.training._readers.text import read_corpus
 from arrayattn.training._settings import Record, Settings, checked
@@ -48,6 +48,7 @@ class TextSettings(Settings):
         "eval_limit": 0,
     }
     for_evaluation = ("eval_lengths", "eval_limit", "swap_rate")
+    fixed_by_init = (*Settings.fixed_by_init, "tokens")
 
     tokens: str = Field("bytes", description="bytes, gpt2, or a byte-level tokenizer.json")
     length: int = Field(128, ge=1, le=MAX_LENGTH, description="tokens in a training window")
@@ -101,6 +102,14 @@ class TextModel(Model[TextSettings, TextPreparation, Corpus]):
         best = chances.topk(min(count, len(chances)))
         texts = [self._vocabulary.decode([token]) for token in best.indices.tolist()]
         return list(zip(texts, best.values.tolist(), strict=True))
+
+    def _predicted_columns(self, source: Any, **options: Any) -> NamedColumns:
+        corpus = self._take_to_predict(source, options)[0]
+        # A window of the training length, which every mechanism handles well.
+        last_document = corpus.content[corpus.breaks.max(initial=0) :]
+        tokens = self._vocabulary.encode(last_document)[-self.settings.length :]
+        texts, chances = zip(*self.predict(self._vocabulary.decode(tokens)), strict=True)
+        return [("token", texts), ("probability", chances)]
 
     def generate(self, prompt: str = "\n", **options: Any) -> str:
         """Text that follows `prompt`. The options: count, temperature, top_k, horizon, seed."""

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from arrayattn.training._data import Array, Observations, is_path, listing, spread
 from arrayattn.training._data.embedded import noisy_oscillator
+from arrayattn.training._data.observations import spelled
 from arrayattn.training._errors import InputError
-from arrayattn.training._model import Batch, Examples, Metrics, Model, in_groups
+from arrayattn.training._model import Batch, Examples, Metrics, Model, NamedColumns, in_groups
 from arrayattn.training._network import Inputs, Layout
 from arrayattn.training._plots import Panel, forecast_plot
 from arrayattn.training._readers.observations import read_observations
@@ -45,6 +46,7 @@ class ForecastModel(Model[ForecastSettings, ForecastPreparation, Observations]):
 
     task = "forecast"
     _baseline = ("softmax", "sc-rfa")
+    _splits_in_time = True
     _settings_type = ForecastSettings
     _preparation_type = ForecastPreparation
 
@@ -94,6 +96,19 @@ class ForecastModel(Model[ForecastSettings, ForecastPreparation, Observations]):
         forecast.ids = data.ids and [data.ids[index] for index in data.series[shown]]
         forecast.targets = [known.channels[index] for index in known.predicted]
         return forecast
+
+    def _predicted_columns(self, source: Any, **options: Any) -> NamedColumns:
+        """Steps are numbered where a date is unknown."""
+        frequency = options.pop("frequency", None)
+        data = self._take_to_predict(source, options)[0]
+        forecast: Any = self.predict(data, frequency=frequency, **options)
+        times, id_heading = spelled(forecast.times), "/".join(data.roles.get("id", ["id"]))
+        columns: NamedColumns = [] if forecast.ids is None else [(id_heading, forecast.ids)]
+        if None in times:
+            columns.append(("step", forecast.steps.tolist()))
+        if set(times) != {None}:
+            columns.append(("time", times))
+        return [*columns, *zip(forecast.targets, forecast.values.T.tolist(), strict=True)]
 
     def _extended(
         self, data: Observations, sizes: Array, frequency: str | None
