@@ -7,10 +7,11 @@ from typing import Any
 
 from arrayattn._cli.flags import ExtendAll, data_suffix, integers, task_parsers
 from arrayattn._support.terminal import printable
-from arrayattn.training._comparison import TABLE, ComparisonRow, compare
+from arrayattn.training._comparison import TABLE, compare
 from arrayattn.training._devices import is_first_process
 from arrayattn.training._plots import FORMATS
 from arrayattn.training._reports import print_table
+from arrayattn.training._summary import ComparisonRow
 from arrayattn.training._tasks import TASKS
 
 # An option has "=" after its name, and a tuple's items are numbers or none.

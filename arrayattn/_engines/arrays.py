@@ -62,10 +62,6 @@ def softmax(xp: Any, x: Array, axis: int) -> Array:
     return weights / nonzero(xp, xp.sum(weights, axis=axis, keepdims=True))
 
 
-def softmax_backward(xp: Any, weights: Array, d_weights: Array, axis: int) -> Array:
-    return weights * (d_weights - xp.sum(weights * d_weights, axis=axis, keepdims=True))
-
-
 def hide(xp: Any, tokens: Array, key_mask: Array | None, fill: float = 0.0) -> Array:
     """Overwrite the padded ones among (B, H, N, D) tokens, whatever they hold."""
     return tokens if key_mask is None else xp.where(key_mask[:, None, :, None], tokens, fill)

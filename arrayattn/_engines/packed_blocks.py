@@ -89,8 +89,8 @@ class PackedBlocks:
         # What is not finite would reach the block's other documents through their zero weights.
         together, is_finite = self.documents == self.documents.mT, xp.isfinite(c)
         inside = xp.where(together, a @ b.mT, 0.0) @ xp.where(is_finite, c, 0.0)
-        is_spoilt = xp.astype(together, c.dtype) @ xp.astype(~is_finite, c.dtype) > 0
-        inside = xp.where(is_spoilt, math.nan, inside)
+        is_spoiled = xp.astype(together, c.dtype) @ xp.astype(~is_finite, c.dtype) > 0
+        inside = xp.where(is_spoiled, math.nan, inside)
         return self._join(
             xp.where(self.in_first, a @ first, xp.where(self.in_last, a @ last, inside))
         )

@@ -14,15 +14,14 @@ from arrayattn_backends.problems import (
     StateCotangents,
     Summary,
 )
-from arrayattn_backends.protocols import Backend
+from arrayattn_backends.protocols import Backend, UsualTraits
 from arrayattn_backends.skipping.live import LiveTiles
 
 
-class Portable:
+class Portable(UsualTraits):
     """The array-API code, which takes every problem. If `traced`, autodiff is following it."""
 
     name, engines = "portable", (Pairwise, Recurrent, Factorised)
-    compiled_on_use, has_backward, turns_as_it_reads, pursuit = False, True, False, None
 
     def __init__(self, backend: Backend, traced: bool = False) -> None:
         self.backend, self.traced = backend, traced

@@ -157,9 +157,9 @@ class Block:
         found = inverse @ xp.where(xp.isfinite(x), x, 0.0)
         # Substitution corrects each row for the rounding of those before. This step does as well.
         residual = (self._unmixed if transposed else self._mixed)(x - found, 0, found)
-        spoilt = ~xp.isfinite(residual)
-        found = found + inverse @ xp.where(spoilt, 0.0, residual)
-        return xp.where(reaches @ xp.astype(spoilt, x.dtype) > 0, math.nan, found)
+        spoiled = ~xp.isfinite(residual)
+        found = found + inverse @ xp.where(spoiled, 0.0, residual)
+        return xp.where(reaches @ xp.astype(spoiled, x.dtype) > 0, math.nan, found)
 
     def _mixed(self, x: Array, reader: int, written: Array) -> Array:
         """x, plus what a reader finds of the block's own earlier writes."""

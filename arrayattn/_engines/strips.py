@@ -7,7 +7,14 @@ from typing import Any
 
 from arrayattn._engines import pairwise
 from arrayattn._engines.arrays import working_dtype
-from arrayattn_backends.problems import Array, Attended, Cotangents, Gradients, Pairwise
+from arrayattn_backends.problems import (
+    Array,
+    Attended,
+    Cotangents,
+    Gradients,
+    Pairwise,
+    gradient_shapes,
+)
 from arrayattn_backends.protocols import Backend
 
 _STRIP_SCORES, _FEWEST_ROWS = 2**19, 32
@@ -72,16 +79,9 @@ def backward(
     xp, strips = backend.xp, _Strips(backend, problem)
     if not strips.are_many:
         return pairwise.backward(backend, problem, attended, cotangents, traced)
-    (batch, heads, _, _), keys = problem.q.shape, problem.k.shape[2]
     named = zip(problem.formula.operands, problem.operands, strict=True)
-    shapes = {name: x.shape for (name, kind, _), x in named if not by_query(kind, x)}
-    shapes |= {"k": problem.k.shape, "v": problem.v.shape}
-    if problem.omega is not None:
-        shapes["omega"] = problem.omega.shape
-        for name in "kv" if problem.rotate_values else "k":
-            shapes[name] = (batch, heads, *shapes[name][2:])
-    shapes = {name: shape for name, shape in shapes.items() if name in cotangents.wanted}
-    shapes |= {"key_times": (batch, 1, keys)} if "times" in cotangents.wanted else {}
+    joined = {"q", "query_times", *(name for (name, kind, _), x in named if by_query(kind, x))}
+    shapes = gradient_shapes(problem, cotangents.wanted)
 
     def step(sums: Gradients, start: Array) -> tuple[Gradients, Gradients]:
         rows = strips.rows(start)
@@ -96,7 +96,9 @@ def backward(
         return {name: x + found.pop(name, 0.0) for name, x in sums.items()}, found
 
     dtype: Any = working_dtype(xp, problem.q.dtype)
-    zeros = {name: xp.zeros(shape, dtype=dtype) for name, shape in shapes.items()}
+    zeros = {
+        name: xp.zeros(shape, dtype=dtype) for name, shape in shapes.items() if name not in joined
+    }
     sums, stacked = backend.scan(step, zeros, strips.starts)
     gradients: Gradients = sums | {name: strips.joined(x) for name, x in stacked.items()}
     return gradients

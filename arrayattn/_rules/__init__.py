@@ -1,1 +1,1 @@
-"""Score rules: tracing a function of one query and one key, and making a mechanism of it."""
+"""Tracing a score rule or a state rule, and turning its recording into a formula."""

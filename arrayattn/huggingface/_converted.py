@@ -13,9 +13,9 @@ from arrayattn import DecodeState, decode, softmax_attention
 from arrayattn.analysis import attention_weights
 from arrayattn.huggingface._blend import blends, mixed, rotated
 from arrayattn.huggingface._cache import States, Tokens, place_in
-from arrayattn.huggingface._masks import Pattern
 from arrayattn.huggingface._models import FAMILIES, NAMES
 from arrayattn.huggingface._options import Options, cannot_read, with_dropout
+from arrayattn.huggingface._patterns import Pattern
 from arrayattn.layers._base import Layer
 from arrayattn.layers._torch.module import TorchLayer
 from arrayattn.layers.torch import SoftmaxAttention

@@ -39,30 +39,30 @@ _MAMBA_2: StandIns = {
 }
 
 
-class Recurrent(NamedTuple):
+class RecurrentFamily(NamedTuple):
     layer: str  # the class of the family's recurrent layers
     stand_ins: StandIns
     packs: bool = True  # whether its other layers can keep documents apart
 
 
 RECURRENT = {
-    "lara_mini": Recurrent("LaraMiniGatedDeltaNet", _GATED_DELTA),
-    "olmo_hybrid": Recurrent("OlmoHybridGatedDeltaNet", _GATED_DELTA),
-    "qwen3_5": Recurrent("Qwen3_5GatedDeltaNet", _GATED_DELTA),
-    "qwen3_5_moe": Recurrent("Qwen3_5MoeGatedDeltaNet", _GATED_DELTA),
-    "qwen3_next": Recurrent("Qwen3NextGatedDeltaNet", _GATED_DELTA),
-    "qwen4": Recurrent("Qwen4TextGatedDeltaNet", _GATED_DELTA, packs=False),
-    "qwen4_exp": Recurrent("Qwen4ExpTextGatedDeltaNet", _GATED_DELTA, packs=False),
-    "qwen4_moe": Recurrent("Qwen4MoeTextGatedDeltaNet", _GATED_DELTA, packs=False),
-    "bailing_hybrid": Recurrent("BailingHybridDeltaAttention", _KDA),
-    "glm5_next": Recurrent("Glm5NextTextLinearAttention", _KDA, packs=False),
-    "kimi_linear": Recurrent("KimiLinearDeltaAttention", _KDA),
-    "bamba": Recurrent("BambaMixer", _MAMBA_2),
-    "falcon_h1": Recurrent("FalconH1Mixer", _MAMBA_2),
-    "granitemoehybrid": Recurrent("GraniteMoeHybridMambaLayer", _MAMBA_2),
-    "mamba2": Recurrent("Mamba2Mixer", _MAMBA_2),
-    "nemotron_h": Recurrent("NemotronHMamba2Mixer", _MAMBA_2),
-    "zamba2": Recurrent("Zamba2MambaMixer", _MAMBA_2),
+    "lara_mini": RecurrentFamily("LaraMiniGatedDeltaNet", _GATED_DELTA),
+    "olmo_hybrid": RecurrentFamily("OlmoHybridGatedDeltaNet", _GATED_DELTA),
+    "qwen3_5": RecurrentFamily("Qwen3_5GatedDeltaNet", _GATED_DELTA),
+    "qwen3_5_moe": RecurrentFamily("Qwen3_5MoeGatedDeltaNet", _GATED_DELTA),
+    "qwen3_next": RecurrentFamily("Qwen3NextGatedDeltaNet", _GATED_DELTA),
+    "qwen4": RecurrentFamily("Qwen4TextGatedDeltaNet", _GATED_DELTA, packs=False),
+    "qwen4_exp": RecurrentFamily("Qwen4ExpTextGatedDeltaNet", _GATED_DELTA, packs=False),
+    "qwen4_moe": RecurrentFamily("Qwen4MoeTextGatedDeltaNet", _GATED_DELTA, packs=False),
+    "bailing_hybrid": RecurrentFamily("BailingHybridDeltaAttention", _KDA),
+    "glm5_next": RecurrentFamily("Glm5NextTextLinearAttention", _KDA, packs=False),
+    "kimi_linear": RecurrentFamily("KimiLinearDeltaAttention", _KDA),
+    "bamba": RecurrentFamily("BambaMixer", _MAMBA_2),
+    "falcon_h1": RecurrentFamily("FalconH1Mixer", _MAMBA_2),
+    "granitemoehybrid": RecurrentFamily("GraniteMoeHybridMambaLayer", _MAMBA_2),
+    "mamba2": RecurrentFamily("Mamba2Mixer", _MAMBA_2),
+    "nemotron_h": RecurrentFamily("NemotronHMamba2Mixer", _MAMBA_2),
+    "zamba2": RecurrentFamily("Zamba2MambaMixer", _MAMBA_2),
 }
 _MAMBA_1 = ("falcon_mamba", "jamba", "mamba", "zamba")
 _BY_CLASS = {

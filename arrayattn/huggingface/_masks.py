@@ -4,11 +4,10 @@ Eager's conventions are the ones that every model follows. In particular a causa
 left out, so a model that drops queries or keys has to cut the mask to match.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from inspect import getclosurevars
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -16,18 +15,14 @@ from transformers import masking_utils as masking
 from transformers.utils.import_utils import is_tracing
 
 from arrayattn.huggingface._models import FAMILIES, refuse_unsupported
-
-MaskFunction = Callable[..., Any]
-
-
-class Pattern(NamedTuple):
-    """A mask in the words of our attentions."""
-
-    keys: int  # how many keys it covers, the queries being the last; a static cache holds more
-    causal: bool = False
-    window: tuple[int, int] | None = None
-    key_mask: torch.Tensor | None = None
-    segments: torch.Tensor | None = None
+from arrayattn.huggingface._patterns import (
+    WHOLE,
+    MaskFunction,
+    Pattern,
+    probed_segments,
+    read_closures,
+    read_hints,
+)
 
 
 @dataclass
@@ -131,12 +126,12 @@ def build_mask(
         return dense()
     if not traced:
         q_offset = int(q_offset)  # a static cache moves its own in place
-        pattern = _read_closures(mask_function, kv_length)
+        pattern = read_closures(mask_function, kv_length)
     elif untouched and not torch.is_tensor(q_offset):
-        pattern = _read_hints(mask_function, hints, kv_length)
+        pattern = read_hints(mask_function, hints, kv_length)
         may_be_packed = attention_mask is None and q_length == kv_length
-        if pattern is not None and may_be_packed and mask_function not in _WHOLE:
-            segments = _probe(mask_function, pattern.causal, batch_size, q_length, device)
+        if pattern is not None and may_be_packed and mask_function not in WHOLE:
+            segments = probed_segments(mask_function, pattern.causal, batch_size, q_length, device)
             pattern = pattern._replace(segments=segments)
     else:
         pattern = None
@@ -161,89 +156,3 @@ def build_mask(
     hints["allow_is_bidirectional_skip"] = False
     build = partial(dense, (batch_size, q_length, kv_length, q_offset, kv_offset))
     return LazyMask(_Claim(pattern), build, (batch_size, 1, q_length, kv_length), dtype, device)
-
-
-_WHOLE = (masking.causal_mask_function, masking.bidirectional_mask_function)
-
-
-def _maker(function: MaskFunction) -> str:
-    """The name of Transformers' function that returned this one, if any did."""
-    if getattr(function, "__module__", None) != masking.__name__:
-        return ""
-    maker, is_closure, _ = getattr(function, "__qualname__", "").partition(".<locals>.")
-    return maker if is_closure else ""
-
-
-def _terms(function: MaskFunction) -> Iterator[MaskFunction]:
-    """The functions whose intersection this one is."""
-    maker = _maker(function)
-    if maker == "and_masks":
-        for inner in getclosurevars(function).nonlocals["mask_functions"]:
-            yield from _terms(inner)
-    elif maker == "remap_positions_for_packed_sequence":
-        # Positions restart with each document, which changes no distance within one.
-        yield from _terms(getclosurevars(function).nonlocals["mask_function"])
-    else:
-        yield function
-
-
-def _read_closures(function: MaskFunction, keys: int) -> Pattern | None:
-    """The pattern of a mask function, if it is made of Transformers' own simple ones.
-
-    No public hook tells what a mask is made of, so this looks into their closures.
-    """
-    pattern, reach, both_sides = Pattern(keys), None, False
-    for term in _terms(function):
-        maker = _maker(term)
-        is_near = maker == "sliding_window_bidirectional_overlay"
-        if term is masking.causal_mask_function:
-            pattern = pattern._replace(causal=True)
-        elif (is_near or maker == "sliding_window_overlay") and reach is None:
-            both_sides = is_near
-            reach = getclosurevars(term).nonlocals["sliding_window"] - (not both_sides)
-        elif maker == "packed_sequence_mask_function" and pattern.segments is None:
-            segments = getclosurevars(term).nonlocals["packed_sequence_mask"]
-            pattern = pattern._replace(segments=segments)
-        elif term is not masking.bidirectional_mask_function:
-            return None
-    if reach is None:
-        return pattern
-    if reach < 0 or not (pattern.causal or both_sides):
-        return None
-    return pattern._replace(window=(reach, 0 if pattern.causal else reach))
-
-
-def reads_closures() -> bool:
-    """Whether `_read_closures` understands every kind of mask that it knows, in this release."""
-    documents = torch.zeros((1, 1), dtype=torch.long, device="cpu")
-    try:
-        recent = masking.sliding_window_causal_mask_function(3)
-        packed = masking.and_masks(
-            masking.remap_positions_for_packed_sequence(recent, documents),
-            masking.packed_sequence_mask_function(documents),
-        )
-        near = masking.sliding_window_bidirectional_mask_function(3)
-        found = [_read_closures(function, 1) for function in (packed, near)]
-    except (AttributeError, KeyError, TypeError):
-        return False
-    return found == [Pattern(1, True, (2, 0), None, documents), Pattern(1, False, (3, 3))]
-
-
-def _read_hints(function: MaskFunction, hints: dict[str, Any], keys: int) -> Pattern | None:
-    """The pattern of one of `FAMILIES`, for a compiler, which cannot look into closures."""
-    is_intersection = function.__code__ is masking.and_masks().__code__
-    if hints.get("use_vmap") or not (function in _WHOLE or is_intersection):
-        return None  # a model around this one has laid a mask of its own over it
-    causal, size = "allow_is_bidirectional_skip" not in hints, hints.get("local_size")
-    window = None if size is None else (size - 1, 0) if causal else (size, size)
-    return Pattern(keys, causal, window)
-
-
-def _probe(function: MaskFunction, causal: bool, batch: int, length: int, device: Any) -> Any:
-    """Segments, which begin wherever a token does not see the one before it."""
-    items, at = torch.arange(batch, device=device)[:, None], torch.arange(length, device=device)
-    token, before = at[None], (at[None] - 1).clamp(min=0)
-    if causal:
-        looks_ahead = function(items, 0, before, token) & (token > 0)
-        torch._assert_async(~looks_ahead.any(), "pass an attention_mask with blocks of tokens")
-    return (~function(items, 0, token, before)).cumsum(-1).expand(batch, length)

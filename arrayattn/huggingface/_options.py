@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from transformers.utils.import_utils import is_tracing
 
-from arrayattn.huggingface._masks import LazyMask, Pattern
+from arrayattn.huggingface._masks import LazyMask
+from arrayattn.huggingface._patterns import Pattern
 
 Options = dict[str, Any]
 

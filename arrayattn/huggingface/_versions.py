@@ -6,7 +6,7 @@ import transformers
 from packaging.version import Version
 
 from arrayattn._support.optional import MissingExtraError
-from arrayattn.huggingface._masks import reads_closures
+from arrayattn.huggingface._patterns import reads_closures
 
 TESTED = (5, 27)  # pyproject.toml bounds the extra to it
 

@@ -11,9 +11,10 @@ with needs_extra("train"):
         train_text,
         training_step,
     )
-    from arrayattn.training._comparison import ComparisonRow, compare
+    from arrayattn.training._comparison import compare
     from arrayattn.training._errors import InputError, TrainingError
     from arrayattn.training._loading import load
+    from arrayattn.training._summary import ComparisonRow
     from arrayattn.training._tasks.classes import Prediction
     from arrayattn.training._tasks.forecast import Forecast, ForecastModel
     from arrayattn.training._tasks.images import ImageModel

@@ -1,9 +1,7 @@
-"""Several mechanisms on the same data, seeds and folds, summed up in a table and figures."""
+"""Several mechanisms on the same data, seeds and folds, each run in a folder of its own."""
 
 import math
 import re
-import statistics
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
@@ -16,43 +14,29 @@ import numpy as np
 from arrayattn._support.optional import require
 from arrayattn._support.terminal import printable
 from arrayattn.layers._choices import by_layer
-from arrayattn.training._data import Array, listing
+from arrayattn.training._data import listing
 from arrayattn.training._devices import is_first_process
 from arrayattn.training._errors import InputError, TrainingError
-from arrayattn.training._figures import BASELINES, Outcome, comparison_figures
+from arrayattn.training._figures import Outcome, comparison_figures
 from arrayattn.training._folders import METRICS, Folder, RunFolder, write_atomically
-from arrayattn.training._model import AnyModel, Metrics
+from arrayattn.training._model import AnyModel
 from arrayattn.training._plans import Plan
 from arrayattn.training._plots import FORMATS, rendered
 from arrayattn.training._reports import as_csv
 from arrayattn.training._runs import Run
+from arrayattn.training._summary import (
+    ComparisonRow,
+    comparison_rows,
+    comparison_table,
+    numbers_of,
+    shared_scores,
+)
 from arrayattn.training._tasks import task_named
 
 TABLE, RATES = "comparison.csv", "learning_rates.csv"
 
 _REPEATS = 3
 _VALIDATION = 0.1  # the share that chooses a learning rate, unless one is given
-_COSTS = ("tokens_per_second", "peak_memory")  # older runs lack them
-_MEASURES = ("test_", "swapped_bits", "swapped_perplexity", "accuracy_", *BASELINES)
-
-
-class ComparisonRow(NamedTuple):
-    """One mechanism on one metric. A spread is a sample standard deviation; None for one run."""
-
-    metric: str
-    attention: str
-    runs: int
-    mean: float
-    spread: float | None
-    difference: float | None  # from the first mechanism, paired by seed and fold
-    difference_spread: float | None
-    parameters: int
-    train_seconds: float
-    difference_low: float | None = None  # a 95% confidence interval over the seeds; None for one
-    difference_high: float | None = None
-    tokens_per_second: int | None = None
-    peak_memory: int | None = None  # bytes
-    learning_rates: tuple[float, ...] = ()  # one, unless the folds chose differently
 
 
 class _Trial(NamedTuple):
@@ -130,7 +114,7 @@ def compare(
     def finish(trial: _Trial) -> Outcome:
         run, folder = build(trial), trial.folder(out)
         run.title += f", rate {trial.rate:g}" if trial.rate else ""
-        numbers = _numbers(run.finish(folder, resume=True).metrics, folder / METRICS)
+        numbers = numbers_of(run.finish(folder, resume=True).metrics, folder / METRICS)
         return Outcome(numbers, run.trainer.losses.numpy(), run.settings.learning_rate)
 
     # A slip in a later mechanism, fold or seed should not cost the time of those before it.
@@ -151,10 +135,10 @@ def compare(
     for seed, split, name in product(seeds, splits, mechanisms):
         outcomes[name].append(finish(_Trial(name, seed, split, best.get((name, split)))))
 
-    scores = _shared_scores({name: [run.metrics for run in x] for name, x in outcomes.items()})
-    rows = _rows(outcomes, scores, len(seeds))
+    scores = shared_scores({name: [run.metrics for run in x] for name, x in outcomes.items()})
+    rows = comparison_rows(outcomes, scores, len(seeds))
     if is_first_process():
-        write_atomically(Path(out, TABLE), _table(rows, positions))
+        write_atomically(Path(out, TABLE), comparison_table(rows, positions))
         if rates:
             header = ["attention", "fold", "learning_rate", "validation_loss", "chosen"]
             listed = (
@@ -219,87 +203,3 @@ def _check_distinct(name: str, values: Iterable[object]) -> None:
     listed = list(values)
     if len(set(listed)) < len(listed):
         raise InputError(f"{name} lists the same thing twice: {listed}")
-
-
-def _numbers(metrics: Metrics, file: Path) -> Metrics:
-    """What a comparison uses. A measure keyed by length becomes one for each length."""
-    found = {
-        name: metrics[name] for name in ("parameters", "train_seconds", *_COSTS) if name in metrics
-    }
-    if isinstance(by_position := metrics.get("by_position"), dict):
-        for key, x in by_position.items():
-            if isinstance(x, dict) and x.get("loss") is not None:
-                found[f"loss_by_position@{key}"] = x["loss"]
-    for name, value in metrics.items():
-        if name.startswith(_MEASURES):
-            for key, number in value.items() if isinstance(value, dict) else [("", value)]:
-                found[f"{name}@{key}" if key else name] = math.nan if number is None else number
-    for name, number in found.items():
-        if type(number) not in (int, float) or abs(number) > sys.float_info.max:
-            raise InputError(
-                f"{file}: {name} should be a number, and is {number!r:.60}; "
-                "delete the file, and the run will be scored again"
-            )
-    return found
-
-
-def _shared_scores(results: dict[str, list[Metrics]]) -> dict[str, dict[str, list[float]]]:
-    """By mechanism and measure, the value in each run. Older runs may lack some measures."""
-    runs = [run for listed in results.values() for run in listed]
-    names = dict.fromkeys(name for run in runs for name in run if name.startswith(_MEASURES))
-    shared = [name for name in names if all(name in run for run in runs)]
-    advice = f"delete a run's {METRICS}, and it will be scored again"
-    if not shared:
-        raise InputError(f"the runs have no measure in common; {advice}")
-    if others := [name for name in names if name not in shared]:
-        warnings.warn(f"only some runs have {listing(others)}; {advice}", stacklevel=3)
-    return {
-        mechanism: {name: [float(run[name]) for run in listed] for name in shared}
-        for mechanism, listed in results.items()
-    }
-
-
-def _rows(
-    outcomes: dict[str, list[Outcome]], scores: dict[str, dict[str, list[float]]], seeds: int
-) -> list[ComparisonRow]:
-    first = next(iter(scores))
-    rows = []
-    for metric, mechanism in product(scores[first], scores):
-        values, runs = np.array(scores[mechanism][metric]), [x.metrics for x in outcomes[mechanism]]
-        differences = values - scores[first][metric]
-        paired, repeated = mechanism != first, len(runs) > 1
-        # A seed's folds share their data, so together they count as one observation.
-        by_seed = differences.reshape(seeds, -1).mean(axis=1)
-        low, high = _interval(by_seed) if paired and seeds > 1 else (None, None)
-        speeds, peaks = ([run[name] for run in runs if name in run] for name in _COSTS)
-        rows.append(
-            ComparisonRow(
-                metric=metric,
-                attention=mechanism,
-                runs=len(runs),
-                mean=float(values.mean()),
-                spread=float(values.std(ddof=1)) if repeated else None,
-                difference=float(differences.mean()) if paired else None,
-                difference_spread=float(differences.std(ddof=1)) if paired and repeated else None,
-                parameters=runs[0]["parameters"],
-                train_seconds=round(float(np.mean([run["train_seconds"] for run in runs])), 1),
-                difference_low=low,
-                difference_high=high,
-                tokens_per_second=round(statistics.median(speeds)) if speeds else None,
-                peak_memory=max(peaks, default=None),
-                learning_rates=tuple(sorted({x.learning_rate for x in outcomes[mechanism]})),
-            )
-        )
-    return rows
-
-
-def _interval(values: Array) -> tuple[float, float]:
-    """Student's 95% interval for their mean."""
-    quantile = require("scipy.special", extra="train").stdtrit(len(values) - 1, 0.975)
-    reach = quantile * values.std(ddof=1) / math.sqrt(len(values))
-    return float(values.mean() - reach), float(values.mean() + reach)
-
-
-def _table(rows: list[ComparisonRow], positions: dict[str, str]) -> str:
-    listed = ([*x[:-1], " ".join(map(str, x.learning_rates)), positions[x.attention]] for x in rows)
-    return as_csv([*ComparisonRow._fields, "positions"], listed)

@@ -1,4 +1,4 @@
-"""A run from start to finish: read, prepare, train, evaluate, save; and loading it again."""
+"""A run from start to finish: read, prepare, train, evaluate and save."""
 
 import math
 from contextlib import ExitStack

@@ -81,7 +81,13 @@ class Settings(Record):
     for_reading: ClassVar[tuple[str, ...]] = ()  # likewise, to suit another file
     for_files: ClassVar[tuple[str, ...]] = ()  # also need a file, but are fixed by training
     # A run to start from settles these.
-    fixed_by_init: ClassVar[tuple[str, ...]] = ("layers", "width", "heads", "expansion", "head_width")
+    fixed_by_init: ClassVar[tuple[str, ...]] = (
+        "layers",
+        "width",
+        "heads",
+        "expansion",
+        "head_width",
+    )
 
     attention: str = Field("softmax", description="NAME[:OPTION=VALUE,...], with / between layers")
     seed: int = Field(0, ge=0, lt=2**63, description="for weights, batches and dropout")

@@ -118,6 +118,22 @@ class Cotangents(NamedTuple):
 Gradients = dict[str, Array]
 
 
+def gradient_shapes(problem: Pairwise, wanted: frozenset[str]) -> dict[str, tuple[int, ...]]:
+    """The least that each may have, for a compiler that must know them beforehand."""
+    (batch, heads, queries, _), keys = problem.q.shape, problem.k.shape[2]
+    named = zip(problem.formula.operands, problem.operands, strict=True)
+    shapes = {operand.name: x.shape for operand, x in named}
+    shapes |= {"q": problem.q.shape, "k": problem.k.shape, "v": problem.v.shape}
+    if problem.omega is not None:
+        shapes["omega"] = problem.omega.shape
+        for name in "kv" if problem.rotate_values else "k":
+            shapes[name] = (batch, heads, *shapes[name][2:])
+    shapes = {name: shape for name, shape in shapes.items() if name in wanted}
+    if "times" in wanted:
+        shapes |= {"query_times": (batch, 1, queries), "key_times": (batch, 1, keys)}
+    return shapes
+
+
 class Recurrent(NamedTuple):
     """A state rule on N tokens. Here H is the most heads of any array, and each one's divides it.
 

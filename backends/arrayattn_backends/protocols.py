@@ -60,6 +60,18 @@ class PairwiseKernel(Kernel, Protocol):
     def pairwise_forward(self, problem: Pairwise) -> Attended: ...
 
 
+class UsualTraits:
+    """A kernel inherits these and states only where it differs, so a new trait has one default."""
+
+    compiled_on_use = False
+    has_backward = True
+    turns_as_it_reads = False
+
+    @property
+    def pursuit(self) -> "PursuitKernel | None":
+        return None
+
+
 class PairwiseBackward(PairwiseKernel, Protocol):
     """One that `has_backward`."""
 
@@ -211,6 +223,7 @@ class Backend(Hashable, Protocol):
     name: str
     xp: Any
     compiles_loops: bool  # a Python loop would be unrolled into its program, so use `scan`
+    is_lazy: bool  # it builds a graph, which reading a value would compute and keep
 
     @property
     def index_dtype(self) -> Any:

@@ -34,7 +34,7 @@ def hides_pairs(problem: Pairwise) -> bool:
 
 def is_at_hand(backend: Backend, x: Array) -> bool:
     """Whether reading x would neither wait for a device nor make a lazy library keep its graph."""
-    return backend.name != "mlx" and not backend.on_accelerator(x)
+    return not (backend.is_lazy or backend.on_accelerator(x))
 
 
 def known_finite(backend: Backend, *arrays: Array) -> bool:

@@ -15,7 +15,7 @@ _KINDS = {"real floating": "float", "integral": "integer", "bool": "bool"}
 class StandardBackend:
     """Implements `protocols.Backend` with no autodiff and no kernels."""
 
-    compiles_loops = False
+    compiles_loops = is_lazy = False
 
     def __init__(self, name: str, xp: Any, array_type: type) -> None:
         self.name = name

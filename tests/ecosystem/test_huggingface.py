@@ -235,7 +235,7 @@ def test_without_transformers_the_error_names_the_extra(monkeypatch):
 def test_an_unsupported_transformers_is_named_on_first_use(name, value, cause, monkeypatch):
     model = tiny("llama")
     monkeypatch.setattr(f"arrayattn.huggingface._versions.transformers.{name}", value)
-    runpy.run_path(huggingface._masks.__file__)  # importing reads nothing
+    runpy.run_path(huggingface._patterns.__file__)  # importing reads nothing
     huggingface._versions.require_supported.cache_clear()
     uses = [huggingface.register, partial(huggingface.convert, model, "rfa")]
     for use in (*uses, partial(huggingface.load, "folder")):

@@ -137,4 +137,4 @@ def test_a_frequency_needs_a_forecast_with_dates(command, finished):
     with pytest.raises(InputError, match="has numbers for times"):
         finished("forecast")[1].predict(waves(), frequency="D")
     line = f"predict {finished('series')[0]} a.ts --frequency D"
-    assert "frequency is for forecasts" in command(line, status=1)
+    assert "frequency: not an option" in command(line, status=1)

@@ -16,7 +16,15 @@ from arrayattn.layers.torch import LAYERS
 from arrayattn.training._data import MAX_LENGTH, Array, Corpus, is_path, listing, spread
 from arrayattn.training._data.embedded import python_reference
 from arrayattn.training._errors import InputError
-from arrayattn.training._model import UNSCORED, Batch, Examples, Metrics, Model, NamedColumns, in_groups
+from arrayattn.training._model import (
+    UNSCORED,
+    Batch,
+    Examples,
+    Metrics,
+    Model,
+    NamedColumns,
+    in_groups,
+)
 from arrayattn.training._network import Inputs, Layout, places_in_documents
 from arrayattn.training._readers.text import read_corpus
 from arrayattn.training._settings import Record, Settings, checked

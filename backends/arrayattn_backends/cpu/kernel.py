@@ -7,15 +7,20 @@ from arrayattn_backends.cpu.pursuit import PursuitBinding
 from arrayattn_backends.cpu.recurrent import RecurrentBinding
 from arrayattn_backends.cpu.tokenwise import TokenwiseBinding
 from arrayattn_backends.problems import Factorised, Pairwise, Recurrent
+from arrayattn_backends.protocols import UsualTraits
 
 
 class CpuKernel(
-    PairwiseBinding, RecurrentBinding, FactorisedBinding, PursuitBinding, TokenwiseBinding
+    PairwiseBinding,
+    RecurrentBinding,
+    FactorisedBinding,
+    PursuitBinding,
+    TokenwiseBinding,
+    UsualTraits,
 ):
     """The engines, RPC's step, RoPE and AGF's penalty. `Binding` has the options."""
 
     name, engines = "cpu", (Pairwise, Recurrent, Factorised)
-    compiled_on_use, has_backward = False, True
     turns_as_it_reads = extension.available()
 
     @property

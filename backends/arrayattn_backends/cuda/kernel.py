@@ -23,6 +23,7 @@ from arrayattn_backends.problems import (
     StateCotangents,
     Summary,
 )
+from arrayattn_backends.protocols import UsualTraits
 from arrayattn_backends.skipping.live import LiveTiles
 
 T = TypeVar("T")
@@ -47,11 +48,9 @@ class OnDevice(NamedTuple):
         return programs.Variant(self.rule, self.dtype, self.width)
 
 
-class CudaKernel:
+class CudaKernel(UsualTraits):
     name, engines = "cuda", (Pairwise, Recurrent, Factorised)
-    compiled_on_use = has_backward = True
-    turns_as_it_reads = False
-    pursuit = None
+    compiled_on_use = True
     error: type[Exception] = KernelError
 
     def __init__(self, runtime: Runtime) -> None:

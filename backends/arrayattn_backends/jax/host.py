@@ -24,7 +24,9 @@ from arrayattn_backends.problems import (
     Recurrent,
     StateCotangents,
     Summary,
+    gradient_shapes,
 )
+from arrayattn_backends.protocols import UsualTraits
 from arrayattn_backends.skipping.live import LiveTiles
 
 _CPU_KERNEL = CpuKernel()
@@ -88,9 +90,24 @@ def _shaper(data: Array) -> Callable[..., Any]:
     return lambda *shape: jax.ShapeDtypeStruct(shape, dtype)
 
 
-class HostKernel:
+def _gradients(
+    work: Callable[..., Gradients], shapes: dict[str, tuple[int, ...]], problem: Any, *rest: Any
+) -> Gradients:
+    """`_call`, with zeros for those that the kernel leaves out."""
+
+    def every(*records: Any) -> Gradients:
+        found = work(*records)
+        return {name: found[name] if name in found else np.zeros(x) for name, x in shapes.items()}
+
+    shaped = _shaper(problem.q)
+    gradients: Gradients = _call(
+        every, {name: shaped(*x) for name, x in shapes.items()}, problem, *rest
+    )
+    return gradients
+
+
+class HostKernel(UsualTraits):
     name, engines = _CPU_KERNEL.name, _CPU_KERNEL.engines
-    compiled_on_use, has_backward, turns_as_it_reads, pursuit = False, True, False, None
 
     def refusal(self, problem: Pairwise | Recurrent | Factorised) -> str | None:
         if is_spread(problem):
@@ -114,25 +131,11 @@ class HostKernel:
     def pairwise_backward(
         self, problem: Pairwise, attended: Attended, cotangents: Cotangents
     ) -> Gradients:
-        shaped, (batch, heads, queries, _) = _shaper(problem.q), problem.q.shape
-        named = zip(problem.formula.operands, problem.operands, strict=True)
-        likes = {operand.name: x.shape for operand, x in named}
-        likes |= {"q": problem.q.shape, "k": problem.k.shape, "v": problem.v.shape}
-        if problem.omega is not None:  # what turned has a gradient for each query head
-            likes["omega"] = problem.omega.shape
-            for name in "kv" if problem.rotate_values else "k":
-                likes[name] = (batch, heads, *likes[name][2:])
-        shapes = {name: shaped(*x) for name, x in likes.items() if name in cotangents.wanted}
-        if "times" in cotangents.wanted:
-            shapes["query_times"] = shaped(batch, 1, queries)
-            shapes["key_times"] = shaped(batch, 1, problem.k.shape[2])
-
         def work(problem: Pairwise, *rest: Any) -> Gradients:
-            found = _CPU_KERNEL.pairwise_backward(_widened(problem), *rest)
-            return {x: found[x] if x in found else np.zeros(shapes[x].shape) for x in shapes}
+            return _CPU_KERNEL.pairwise_backward(_widened(problem), *rest)
 
-        gradients: Gradients = _call(work, shapes, problem, attended, cotangents)
-        return gradients
+        shapes = gradient_shapes(problem, cotangents.wanted)
+        return _gradients(work, shapes, problem, attended, cotangents)
 
     def recurrent_forward(self, problem: Recurrent) -> tuple[Array, tuple[Array, ...]]:
         shaped, (batch, _, tokens, width) = _shaper(problem.q), problem.k.shape
@@ -145,20 +148,12 @@ class HostKernel:
         return found
 
     def recurrent_backward(self, problem: Recurrent, cotangents: StateCotangents) -> Gradients:
-        shaped, lanes = _shaper(problem.q), (problem.q.shape[0], problem.heads)
+        lanes = problem.q.shape[0], problem.heads
         named = zip(problem.formula.operands, (*problem[:3], *problem.operands), strict=True)
         tails = {own.name: x.shape[1 if own.kind == "head" else 2 :] for own, x in named}
         tails["initial_state"] = problem.k.shape[3], problem.v.shape[3]
-        shapes = {
-            name: shaped(*lanes, *x) for name, x in tails.items() if name in cotangents.wanted
-        }
-
-        def work(*records: Any) -> Gradients:
-            found = _CPU_KERNEL.recurrent_backward(*records)
-            return {x: found[x] if x in found else np.zeros(shapes[x].shape) for x in shapes}
-
-        gradients: Gradients = _call(work, shapes, problem, cotangents)
-        return gradients
+        shapes = {name: (*lanes, *x) for name, x in tails.items() if name in cotangents.wanted}
+        return _gradients(_CPU_KERNEL.recurrent_backward, shapes, problem, cotangents)
 
     def factorised_forward(self, problem: Factorised) -> tuple[Array, Summary]:
         shaped, (batch, heads, _, width) = _shaper(problem.q), problem.k.shape

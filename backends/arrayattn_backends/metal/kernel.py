@@ -22,6 +22,7 @@ from arrayattn_backends.problems import (
     StateCotangents,
     Summary,
 )
+from arrayattn_backends.protocols import UsualTraits
 from arrayattn_backends.skipping.live import LiveTiles
 
 # Threads, and places within a head, are counted in 32 bits.
@@ -45,11 +46,9 @@ class Variant:
         return f"{rule}, {self.dtype}, width up to {self.width}, on Metal"
 
 
-class MetalKernel:
+class MetalKernel(UsualTraits):
     name, engines = "metal", (Pairwise, Recurrent, Factorised)
-    compiled_on_use = has_backward = True
-    turns_as_it_reads = False
-    pursuit = None
+    compiled_on_use = True
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime, self.error = runtime, runtime.error

@@ -33,6 +33,8 @@ def _gpu_is_default() -> bool:
 
 
 class MlxBackend(StandardBackend):
+    is_lazy = True
+
     def __init__(self, chains_tiles: bool = True) -> None:
         super().__init__("mlx", xp, mx.array)
         self.chains_tiles = chains_tiles

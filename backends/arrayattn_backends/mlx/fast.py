@@ -9,7 +9,7 @@ from arrayattn_backends.formulas.evaluation import Evaluator
 from arrayattn_backends.formulas.graph import DOT, Formula, Node, in_order
 from arrayattn_backends.mlx.namespace import xp
 from arrayattn_backends.problems import Array, Attended, Pairwise
-from arrayattn_backends.protocols import Backend
+from arrayattn_backends.protocols import Backend, UsualTraits
 from arrayattn_backends.skipping.boxes import Boxes
 from arrayattn_backends.spoiled import causal_reach, hides_pairs, with_clear_keys
 from arrayattn_backends.tiles import Tiling, join
@@ -77,12 +77,11 @@ def _in_one_call(problem: Pairwise, v: Array) -> Array | None:
     return attend(*(x.astype(mx.float32) for x in (q, k, v)))
 
 
-class FastAttention:
+class FastAttention(UsualTraits):
     """Plain softmax, in one call."""
 
     name, engines = "mx.fast", (Pairwise,)
-    compiled_on_use = has_backward = turns_as_it_reads = False
-    pursuit = None
+    has_backward = False
 
     def refusal(self, problem: Pairwise) -> str | None:
         if reason := _refusal(problem):

@@ -12,6 +12,7 @@ from torch.backends.cuda import SDPAParams, can_use_flash_attention
 
 from arrayattn_backends.formulas.graph import DOT
 from arrayattn_backends.problems import Attended, Pairwise
+from arrayattn_backends.protocols import UsualTraits
 from arrayattn_backends.spoiled import causal_reach
 
 # Not `scaled_dot_product_attention`: on an H100 that prefers cuDNN, which plans anew for each
@@ -45,11 +46,10 @@ class Variant(NamedTuple):
         )
 
 
-class FlashAttention:
+class FlashAttention(UsualTraits):
     name, engines = "torch.sdpa", (Pairwise,)
     compiled_on_use = True  # by torch's makers, in fact, but it is checked in the same way
-    has_backward = turns_as_it_reads = False
-    pursuit = None
+    has_backward = False
     error: type[Exception] = RuntimeError
 
     def variant(self, problem: Pairwise) -> Variant:
