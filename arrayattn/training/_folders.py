@@ -218,11 +218,12 @@ class RunFolder:
         try:
             with (
                 needs_memory(f"reading {path}", "use a larger machine"),
-                safetensors.safe_open(path, "pt") as file,
+                # Not "pt", which opens the file twice: a running training may replace it between.
+                safetensors.safe_open(path, "numpy") as file,
             ):
                 stamp = file.metadata() or {}
-                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        except safetensors.SafetensorError as error:
+                tensors = {name: torch.from_numpy(file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118
+        except (safetensors.SafetensorError, TypeError, AttributeError) as error:  # or odd dtypes
             raise InputError(
                 f"{path} is damaged: it is truncated or is not a safetensors file: {error}"
             ) from None
