@@ -119,7 +119,8 @@ def test_a_target_is_learned_from_another_channel():
 
 
 @pytest.mark.parametrize(
-    ("frequency", "season"), [("h", 24), ("B", 5), ("W", 52), ("MS", 12), ("QE", 4), ("YS", 1)]
+    ("frequency", "season"),
+    [("h", 24), ("min", 1440), ("bh", 8), ("B", 5), ("W", 52), ("MS", 12), ("QE", 4), ("YS", 1)],
 )
 def test_the_dates_give_the_season(frequency, season):
     data = pd.Series(np.arange(30.0), pd.date_range("2001-01-01", periods=30, freq=frequency))

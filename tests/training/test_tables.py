@@ -27,6 +27,7 @@ def lines(header, rows):
         ("period", "{:%Y-%m}"),
         ("when", "{:%B %Y}"),
         ("date", "{:%YM%m}"),
+        ("date", "{0:%Y}.{0.month}"),
         ("month,year", "{0:%B},{0:%Y}"),
         ("Year,Month", "{0:%Y},{0.month}"),
     ],
@@ -50,6 +51,30 @@ def test_one_year_of_short_months_could_be_days(write):
     with pytest.raises(InputError, match=r"line 2: .*'Jan-21'.*--time-format"):
         read_observations(path)
     assert read_observations(path, time_format="%b-%y").stamps(0) == np.datetime64("2021-01")
+
+
+@pytest.mark.parametrize("form", [None, "%b %d"])
+def test_dates_without_a_year_are_not_sorted_across_a_new_year(write, form):
+    months = [month.strftime(form or "%b") for month in MONTHS[8:14]]
+    path = write("a.csv", lines("date,x", [f"{month},1" for month in months]))
+    with pytest.raises(InputError, match="line 6: the date goes back; add the year"):
+        read_observations(path, time_format=form)
+
+
+@pytest.mark.parametrize("time", ["2024-01-01 10+02", "20240101 100000+0200"])
+def test_a_clock_without_colons_keeps_its_zone(write, time):
+    found = read_observations(write("a.csv", f"time,x\n{time},1\n"))
+    assert found.local_stamps([0])[0].isoformat() == "2024-01-01T10:00:00+02:00"
+
+
+def test_years_without_a_heading_are_no_row_numbers(write):
+    found = read_observations(write("a.csv", ",people,cars\n1998,10,5\n1999,12,3\n2000,15,4\n"))
+    assert (found.times.tolist(), found.channels) == ([1998, 1999, 2000], ["people", "cars"])
+
+
+def test_a_step_that_every_case_lacks_keeps_its_place(write):
+    (series,) = read_series(write("a.csv", "0.5,,2.5,a\n1.5,,3.5,b\n2.5,,1.5,a\n"))
+    assert_array_equal(series.values[0][:, 0], [0.5, NAN, 2.5])
 
 
 @pytest.mark.parametrize(("name", "levels"), [("hour", 7), ("dose", 30), ("T", 30)])

@@ -109,7 +109,10 @@ def _body(path: Path, frame: Any) -> Any:
     for long in np.flatnonzero(used > width)[:1]:
         problem = f"expected {width} cells, got {used[long]}"
         raise InputError(f"{path}, line {frame.index[rows[long]]}: {problem}")
-    return frame.iloc[rows, filled[rows].any(axis=0)]
+    kept, numbers = filled[rows].any(axis=0), np.flatnonzero(frame.iloc[rows[0]].map(is_number))
+    if len(numbers):  # between numbers, an empty column is a step that is missing
+        kept[numbers[0] : numbers[-1]] = True
+    return frame.iloc[rows, kept]
 
 
 def _titles(rows: Any) -> int:

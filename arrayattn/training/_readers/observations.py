@@ -110,6 +110,8 @@ def _clock(table: Table, free: list[int], series: Array) -> list[int]:
         return ordered and (gaps == 0).mean() <= repeats
 
     likely = named or _dated(table, words)[:1]
+    if not likely and 0 not in table.columns and _are_years(table.text(0).tolist()):
+        return [0]  # an index without a heading, which only looks like row numbers
     likely = likely or [i for i in free[:1] if i not in words and counts_on(i, 0.5)]
     year, within = table.find(["year"]), table.find(["month"]) or table.find(["quarter"])
     if not likely and year and within:

@@ -23,9 +23,10 @@ from arrayattn.training._readers.cells import (
 from arrayattn.training._readers.limits import refusing
 
 _COMPACT = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])"
+_MONTH = r"(19|20)\d\d\.([1-9]|1[0-2])"
 _ISO = rf"(\d{{4}}-\d\d-\d\d|{_COMPACT})([T ]\d\d(:?\d\d(:?\d\d(\.\d+)?)?)? ?(Z|[+-][\d:]+)?)?"
 _OFFSET = r"Z|UTC|GMT|[+-]\d\d(?::?\d\d)?"
-_ZONE = rf"(?:[:H]\d\d|T\d{{2,6}}|[AP]M)(?:[.,]\d+)? ?({_OFFSET})\b"
+_ZONE = rf"(?:[:H]\d\d|(?:T|\d{{8}} |-\d\d-\d\d )\d{{2,6}}|[AP]M)(?:[.,]\d+)? ?({_OFFSET})\b"
 _CLOCK = re.compile(
     r"T?(?<![\d:])(\d\d?(?:[:H]\d\d(?::\d\d(?:[.,]\d+)?)?|(?= ?[AP]\.?M\b))"
     rf"(?: ?[AP]\.?M\b\.?)?(?: ?(?:{_OFFSET}))?)"
@@ -45,7 +46,7 @@ def parse_times(cells: Any, at: Locate, series: Array, marks: str = ".", form: A
     texts, locate = pd.Series(distinct).str.strip(), lambda i: at(int(np.argmax(codes == i)))
     refuse = partial(refuse_first, texts, locate)
     refuse(texts.str.lower().isin(MISSING), "the time is missing")
-    if not form and is_number(texts[0]) and not texts.str.fullmatch(_COMPACT).all():
+    if not form and _are_numbers(texts):
         return Times(parse_numbers(texts, locate, marks)[codes])
     refuse((texts.str.len() > 100) | texts.isin(["now", "today"]), "{} is not a time")
     if form:
@@ -61,6 +62,9 @@ def parse_times(cells: Any, at: Locate, series: Array, marks: str = ".", form: A
     back = (values[1:] < values[:-1]) & (series[1:] == series[:-1])
     if _CLOCK.fullmatch(texts[0].upper()) and back.any():
         raise InputError(f"{at(int(back.argmax()) + 1)}: the clock goes back; add the date")
+    lacks_year = not re.search("%[yYGcx]", form) if form else texts[0].isalpha()
+    if lacks_year and 0 < 3 * back.sum() <= len(back):  # more would be a shuffle
+        raise InputError(f"{at(int(back.argmax()) + 1)}: the date goes back; add the year")
     zoned = texts.str.count(_ZONE).to_numpy(bool)
     if not zoned.any() or (form and "%z" not in form.lower()):
         return Times(values)
@@ -69,6 +73,12 @@ def parse_times(cells: Any, at: Locate, series: Array, marks: str = ".", form: A
     with refusing(f"{at(0)}: this column's time zones cannot be read"):
         zones = np.array([pd.Timestamp(f"2000-01-01 00:00 {x}").tzinfo for x in offsets])
     return Times(values, zones[kinds[codes]])
+
+
+def _are_numbers(texts: Any) -> bool:
+    """Unlike 20240131, and unlike the months 2024.9 and 2024.10."""
+    months = texts.str.fullmatch(_MONTH).all() and texts.str.endswith(".10").any()
+    return is_number(texts[0]) and not (months or texts.str.fullmatch(_COMPACT).all())
 
 
 def _dates(texts: Any, form: str) -> Any:

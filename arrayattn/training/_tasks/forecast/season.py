@@ -15,9 +15,13 @@ def usual_season(data: Observations, targets: list[int] | None) -> int:
     """The rows in a day, a week or a year. Without dates, the lag that repeats the values best."""
     gap = typical_gap(data.gaps())
     if data.dated and gap >= 1:
-        if 0.9 * _DAY < gap < 1.1 * _DAY:  # a week may have only its working days
-            return len(np.unique((data.times - data.times[0] + _DAY / 2) // _DAY % 7))
-        return max(1, round((_DAY if gap < _DAY else 12 * _MONTH) / gap))
+        if gap >= 1.1 * _DAY:
+            return max(1, round(12 * _MONTH / gap))
+        period, steps = (7 * _DAY, 7) if gap > 0.9 * _DAY else (_DAY, round(_DAY / gap))
+        stamps = data.wall_stamps(slice(None))
+        periods = (stamps - stamps[0]) / np.timedelta64(period, "s")
+        # A day may have only its office hours, and a week only its working days.
+        return len(np.unique(np.round(periods * steps) % steps)) if np.ptp(periods) >= 1 else steps
     values = data.values[:, targets or slice(None)]
     rows = max(_SEARCHED_VALUES // values.shape[1], 3 * _LONGEST_SEASON)
     values, places = (values / mean_and_deviation(values)[1])[:rows], data.places[:rows]
