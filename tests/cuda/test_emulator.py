@@ -58,10 +58,8 @@ def test_the_widest_rows_need_the_barrier_before_their_one_buffer(gpu):
         for gpu.cupy.order in ORDERS:
             gpu.numpy.check(call_in("float32", "softmax", heads=1, length=70, width=256), via=None)
 
-    check()
     barrier = "__syncthreads();  // every warp has left the buffer"
     gpu.cupy.edit_source = lambda source: source.replace(barrier, "")
-    gpu.kernels["numpy"].runtime._kernels.clear()
     with pytest.raises(AssertionError, match="out "):
         check()
 

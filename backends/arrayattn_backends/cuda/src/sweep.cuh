@@ -56,7 +56,8 @@ struct RowLoader {
     template <int RowCount>
     DEVICE void start(RowTile<RowCount>& tile, int first) const {
         const int own = threadIdx.x / LANES;
-        _Pragma("unroll 8") for (int i = 0; i < RowCount; i += STEP) {
+        constexpr int AT_ONCE = STAGES == 1 ? 1 : 8;  // each address takes registers
+        _Pragma("unroll AT_ONCE") for (int i = 0; i < RowCount; i += STEP) {
             const int row = first + own + i;
             const char* source = from + static_cast<long long>(row) * stride;
             ptx::start_copy(tile.bytes[own + i] + offset(), source, row < length);

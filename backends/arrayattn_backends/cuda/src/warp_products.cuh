@@ -133,7 +133,7 @@ DEVICE void add_weighted(Sums<RowCount, WIDTH>& sums, Sums<RowCount, TILE> weigh
         // The instruction wants rows t and t + 4 of every eight from a lane that has the weights of
         // rows 2t and 2t + 1. The order of a sum is free, so the tile is read in that order too.
         // The tensor cores truncate their sums, so each tile starts from zero, or they would drift.
-        constexpr int PART = WIDTH > 128 ? 64 : WIDTH;  // the columns that registers hold twice
+        constexpr int PART = WIDTH > 128 ? 32 : WIDTH;  // the columns that registers hold twice
         UNROLLED for (int left = 0; left < WIDTH; left += PART) {
             Sums<RowCount, PART> part = {};
             Sums<RowCount, TILE> rest = weights;
