@@ -322,7 +322,7 @@ class RuleStages:
             outputs,
             dtype=variant.dtype,
             shared=shared,
-            resident=2 if variant.formula.carries else 3,
+            resident=2 if variant.formula.carries or shared else 3,
         )
 
 

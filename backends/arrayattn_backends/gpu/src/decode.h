@@ -1,7 +1,7 @@
 // One token's whole step. A block has a head. Its first warp does the generated `work`, which puts
 // the terms in shared memory, and at the end `conclude`s from the reads. A thread has a column.
 
-enum { kBatch = 32 };  // rows of the state whose loads are in flight together
+enum { kBatch = 16 };  // rows of the state whose loads are in flight together
 
 INLINE void step_column(const LOCAL Call& call, int e) {
     SHARED float* terms = shared_of(call);

@@ -14,6 +14,8 @@ enum { kTiles = kWidth / 32, kStripPitch = kStrip + 4, kPlane = kRows * kStripPi
 enum { kReadParts = 4 * kPlane, kKept = 8 * kPlane, kSecond = 9 * kPlane, kPairs = 10 * kPlane };
 
 // A warp's features of a chunk's rows. With registers to spare they are fetched a step ahead.
+enum { kHoldsFactors = kFetchesAhead && (!kExact || kWidth <= 64) };
+
 template <bool kAlong>
 struct Factor {
     const GLOBAL float* rows;
@@ -25,7 +27,7 @@ INLINE void fetch(const LOCAL Call& call, LOCAL Factor<kAlong>& factor, const GL
                   int chunk) {
     const int start = warp_of(call) * 8 * kTiles + square_start<kAlong>(call, kWidth);
     factor.rows = array + (Long(chunk) * kRows * kWidth + start);
-    UNROLL for (int i = 0; i < 4 * kTiles * kFetchesAhead; ++i) {
+    UNROLL for (int i = 0; i < 4 * kTiles * kHoldsFactors; ++i) {
         const int r = i / kTiles, f = i % kTiles;
         factor.squares[r][f] = square_at<kAlong>(factor.rows + 8 * (r * kWidth + f), kWidth);
     }
@@ -33,7 +35,7 @@ INLINE void fetch(const LOCAL Call& call, LOCAL Factor<kAlong>& factor, const GL
 
 template <bool kAlong>
 INLINE Floats<2> square_of(const LOCAL Factor<kAlong>& factor, int r, int f) {
-    if (kFetchesAhead) return factor.squares[r][f];
+    if (kHoldsFactors) return factor.squares[r][f];
     return square_at<kAlong>(factor.rows + 8 * (r * kWidth + f), kWidth);
 }
 
