@@ -5,11 +5,11 @@ from typing import Any
 
 from arrayattn.layers._migration import knew_positions
 from arrayattn.training._attention import Plugins
+from arrayattn.training._checkpoints import check_tensors, under
 from arrayattn.training._data import Data, listing
 from arrayattn.training._devices import pick_device
 from arrayattn.training._errors import InputError, needs_memory
 from arrayattn.training._folders import Description, Folder, RunFolder
-from arrayattn.training._loop import check_tensors, under
 from arrayattn.training._model import AnyModel, reading
 from arrayattn.training._network import positions_to_add
 from arrayattn.training._settings import Runtime, checked

@@ -4,6 +4,7 @@ import math
 from contextlib import ExitStack
 from typing import Any, Generic, TypeVar, cast
 
+from arrayattn.training._checkpoints import restore, state_of
 from arrayattn.training._datasets import Dataset
 from arrayattn.training._devices import World, pick_device
 from arrayattn.training._errors import InputError, TrainingError, needs_memory
@@ -127,7 +128,7 @@ class Run(Generic[M]):
     def _restore(self, folder: RunFolder) -> None:
         tensors = self.world.on_first(folder.checkpoint)
         try:
-            self.trainer.restore(tensors)
+            restore(self.trainer, tensors)
         except InputError as error:
             raise InputError(f"the checkpoint in {folder.path} is damaged: {error}") from None
         self._saved = self.trainer.done
@@ -138,7 +139,7 @@ class Run(Generic[M]):
         def save() -> None:
             if folder:
                 with needs_memory("saving a checkpoint", "make the model smaller"):
-                    self.world.on_first(lambda: folder.save_checkpoint(trainer.state()))
+                    self.world.on_first(lambda: folder.save_checkpoint(state_of(trainer)))
                 self._saved = trainer.done
 
         def after_step() -> None:
