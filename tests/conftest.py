@@ -5,7 +5,9 @@ Select with `-k mlx`, `-k "numpy and fused"` or `-m gpu`. A library that cannot 
 out of these fixtures, and shows as one skip in tests/core/test_package.py.
 """
 
+import gc
 import os
+from collections import defaultdict
 
 import pytest
 
@@ -17,6 +19,7 @@ pytest.register_assert_rewrite("tests.backends", "tests.libraries", "tests.rules
 from tests.backends import Backend  # noqa: E402
 from tests.calls import MECHANISMS  # noqa: E402
 from tests.libraries import LIBRARIES  # noqa: E402
+from tests.sampling import left_out  # noqa: E402
 
 
 def _parameter(value, library):
@@ -70,6 +73,27 @@ def pytest_collection_modifyitems(items):
         is_core = item.path.parent.name == "core" and item.path.stem != "test_properties"
         if _library_of(item) is LIBRARIES["jax"] and not is_core:
             item.add_marker("exhaustive")
+    for crossing in _crossings(items):
+        for item in left_out(crossing):
+            item.add_marker("exhaustive")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all the libraries' objects and all the tests
+
+
+def _crossings(items):
+    """Each test function's cases, by library and `impl`. A GPU runs them all, and so is in none."""
+    crossings = defaultdict(lambda: defaultdict(dict))
+    for library in (x for x in PRESENT if not x.is_gpu and x.kernel != "metal"):
+        for item in items:
+            if _library_of(item) is library and not item.get_closest_marker("exhaustive"):
+                parameters = dict(_parameters(item))
+                parameters.pop("library", None)
+                impl = getattr(parameters.pop("backend", None), "impl", None)
+                case = frozenset((name, id(value)) for name, value in parameters.items())
+                crossings[item.parent, item.originalname][library, impl][item] = case
+    return crossings.values()
 
 
 def _parameters(item):
