@@ -4,16 +4,13 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(CURDIR)/$(VENV)/bin
 ASV_CONFIG := --config asv_benchmarks/asv.conf.json
-# Forking spares a fresh Python for each case, but neither CUDA nor macOS survives it. It also keeps
-# our kernels off torch's threads, which slows short calls, so only the quick run forks.
-LAUNCH = spawn
-QUICK_LAUNCH := $(if $(or $(shell command -v nvidia-smi),$(filter Darwin,$(shell uname))),spawn,forkserver)
 # A name to store the results under, in place of the host's.
 MACHINE :=
 AS_MACHINE = $(if $(MACHINE),--machine="$$MACHINE")
 ASV_MACHINE = $(BIN)/asv machine $(ASV_CONFIG) --yes >/dev/null
+# Not forked: neither CUDA nor macOS survives that, and it keeps our kernels off torch's threads.
 ASV_RUN = $(ASV_MACHINE) && $(if $(MACHINE),$(ASV_MACHINE) $(AS_MACHINE) &&) \
-	$(BIN)/asv run $(ASV_CONFIG) $(AS_MACHINE) --python=same --launch-method $(LAUNCH) --show-stderr
+	$(BIN)/asv run $(ASV_CONFIG) $(AS_MACHINE) --python=same --launch-method spawn --show-stderr
 ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 BUILD_INPUTS := pyproject.toml setup.py .ci/constraints.txt \
 	$(wildcard backends/arrayattn_backends/cpu/src/* backends/arrayattn_backends/cpu/src/generated/*)
@@ -51,10 +48,10 @@ lint: $(VENV)/has-test
 bench: $(VENV)/has-bench
 	$(ASV_RUN) --set-commit-hash $$(git rev-parse HEAD) $(ARGS)
 
-bench-quick: export ARRAYATTN_BENCH_QUICK := 1
-bench-quick: LAUNCH = $(QUICK_LAUNCH)
+# One benchmark goes through asv, to show that its configuration holds and that it finds them.
 bench-quick: $(VENV)/has-test
-	$(ASV_RUN) --quick --dry-run $(ARGS)
+	$(ASV_RUN) --quick --dry-run --bench timeraw_import
+	$(BIN)/python -m asv_benchmarks.quick $(ARGS)
 
 # For a machine that has CuPy and torch with CUDA already. It installs nothing and needs no network:
 # the pure-Python packages that it lacks come from WHEELS, which gpu-wheels fills beforehand.

@@ -7,6 +7,7 @@ _threads = os.environ.setdefault("OMP_NUM_THREADS", "2")
 for _name in ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"):
     os.environ.setdefault(_name, _threads)
 os.environ.setdefault("MLX_ENABLE_TF32", "0")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reads it once, at import
 
 # Where our kernels are held to AVX2, so is all that they are timed against.
 if os.environ.get("ARRAYATTN_INSTRUCTION_SET") == "avx2":

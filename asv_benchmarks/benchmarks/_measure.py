@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 Work = Callable[[], Any]
 
-# asv's own --quick neither trims a grid nor reaches the loops inside a track_ benchmark.
+# Set by quick.py, which wants small sizes and one round of each loop.
 QUICK = os.environ.get("ARRAYATTN_BENCH_QUICK") == "1"
 
 

@@ -54,9 +54,8 @@ def onnxruntime_session(
     """For one of its own operators, on float32 arrays."""
     if os.environ.get("ARRAYATTN_INSTRUCTION_SET"):
         raise NotImplementedError("ONNX Runtime cannot be held to an instruction set")
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, at import
     runtime, onnx = require("onnxruntime"), require("onnx")
-    runtime.disable_telemetry_events()  # for the Windows builds that ignore that variable
+    runtime.disable_telemetry_events()  # for the Windows builds that ignore ORT_DISABLE_TELEMETRY
     make, kind = onnx.helper, onnx.TensorProto.FLOAT
     graph = make.make_graph(
         [make.make_node(operator, inputs, outputs, domain="com.microsoft", **settings)],

@@ -63,6 +63,9 @@ class LayerToken(Ratio):
         self.work, self.baseline = lambda: layer(token, state=self.state), lambda: self.plain(token)
         assert_close(self.work().numpy(), layer(token, context=x).numpy(), 1e-4)
 
+    def teardown(self, *case: str) -> None:
+        require("torch").set_grad_enabled(True)
+
     def compare(self) -> Comparison:
         """Each step lengthens the cache, so short rounds start again from the prompt."""
         rounds = []

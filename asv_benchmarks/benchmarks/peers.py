@@ -14,11 +14,12 @@ from typing import Any
 import arrayattn as aa
 
 from ._libraries import Array, require
+from ._measure import QUICK
 from ._peers import PEERS, Attention
 from ._ratio import Ratio
 from ._workloads import CHECKED_ROWS, assert_close, random_arrays
 
-SHAPE = (1, 8, 2048, 64)
+SHAPE = (1, 8, 256 if QUICK else 2048, 64)
 TOLERANCE = {"float32": 1e-4, "bfloat16": 1.6e-2}
 FORMS = ["whole", "causal"]
 

@@ -2,6 +2,7 @@
 
 from ._dense import Dense
 from ._libraries import LIBRARIES
+from ._measure import QUICK
 from ._ratio import Ratio
 from ._workloads import MECHANISMS, PASSES, Workload, assert_close, native_work
 
@@ -11,7 +12,7 @@ class AgainstDense(Ratio):
 
     params = (MECHANISMS, ["whole", "causal"], list(LIBRARIES), PASSES)
     param_names = ("mechanism", "form", "library", "passes")
-    shape, limit = (1, 2, 2048, 64), 1.0
+    shape, limit = (1, 2, 128 if QUICK else 2048, 64), 1.0
     budget = 0.5
 
     def setup(self, mechanism: str, form: str, library: str, passes: str) -> None:

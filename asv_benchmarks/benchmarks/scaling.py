@@ -2,15 +2,17 @@
 
 from typing import Any
 
-from ._measure import Comparison
+from ._measure import QUICK, Comparison
 from ._ratio import Ratio
 from ._workloads import PASSES, Workload
+
+LENGTH = 1024 if QUICK else 4096
 
 
 class TenTimesLonger(Ratio):
     params = (["fused", "portable"], ["whole", "causal"], PASSES)
     param_names = ("impl", "form", "passes")
-    shapes, limit = ((2, 2, 4096, 32), (2, 2, 40960, 32)), 12.0
+    shapes, limit = ((2, 2, LENGTH, 32), (2, 2, 10 * LENGTH, 32)), 12.0
     budget = 1.0
 
     def setup(self, impl: str, form: str, passes: str) -> None:

@@ -6,6 +6,7 @@ import operator
 from typing import Any, NamedTuple
 
 from ._libraries import Array, Torch, use_one_thread
+from ._measure import QUICK
 from ._ratio import Ratio
 from ._workloads import MECHANISMS, PASSES, Shape, Workload, native_work, random_arrays, sdpa_work
 
@@ -46,6 +47,8 @@ class Speed(Ratio):
 
     def setup(self, name: str, library: str, passes: str) -> None:
         _, mechanism, shape, against, _, damping, one_thread = TARGETS[name]
+        if QUICK:
+            shape = (1, shape[1], min(shape[2], 512), shape[3])
         if one_thread:
             use_one_thread()
         causal = against == "causal SDPA"
@@ -82,7 +85,8 @@ class Throughput(Ratio):
 
     params = (["softmax", "rfa"], PASSES)
     param_names = ("mechanism", "passes")
-    shape, side = (1, 8, 2048, 64), 2048
+    side = 256 if QUICK else 2048
+    shape = (1, 8, side, 64)
 
     def setup(self, mechanism: str, passes: str) -> None:
         matrices = random_arrays(2, (self.side, self.side))
@@ -114,7 +118,7 @@ class LongSequenceMemory:
 
     params = (CPU_LIBRARIES,)
     param_names = ("library",)
-    shape, limit = (1, 8, 16384, 64), 512 * 2**20
+    shape, limit = (1, 8, 512 if QUICK else 16384, 64), 512 * 2**20
     unit = "bytes"
 
     def setup(self, library: str) -> None:
