@@ -8,6 +8,7 @@ from tests.libraries import LIBRARIES
 from tests.metal.conftest import emulated_mac, require_checker
 
 EMULATORS = ("cuda", "metal")
+_OF_MORE_RULES = ("test_known_fault[", "test_decoding_takes")
 _REAL = [
     pytest.param(name, marks=pytest.mark.gpu)
     for name, needs in [("torch_cuda", "cupy"), ("torch_mps", "torch_mps"), ("mlx", "mlx")]
@@ -44,6 +45,15 @@ class Emulator:
 
     def has_launched(self, stage):
         return any(f"recurrent_{stage}" in x.name for x in self.launches)
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m reads the marks
+def pytest_collection_modifyitems(items):
+    """The source is the same on both, and Metal's is slow to check. So it gets one rule."""
+    for item in items:
+        has_more = item.path.stem == "test_causal_factors" or item.name.startswith(_OF_MORE_RULES)
+        if item.path.parent.name == "gpu" and has_more and "metal" in item.name:
+            item.add_marker("exhaustive")
 
 
 def _unchecked(monkeypatch):

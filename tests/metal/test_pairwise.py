@@ -160,7 +160,7 @@ def test_torch_runs_the_same_kernels(mps):
     operands = np.array([3.0, 5.0]), *tokens, np.arange(N) % 4
     options = {"omega": normal(10, H, D // 2), "wrt": ["omega"], **OPTIONS["mask"]}
     check(mps, every_kind, Q, K, V, *operands, rotate_values=True, **options)
-    mps.check(random_call("agf", segments=np.arange(7) // 3), via="autodiff")
+    check(mps, aa.linear_attention, Q, K, V, segments=np.arange(N) // 9)
 
 
 @pytest.mark.parametrize("name", spoiled_tokens.CASES)
