@@ -125,10 +125,12 @@ test-windows: wheel-win_amd64 $(TOOLS)/has-checkers
 	command -v wine >/dev/null || { $(APT_GET) update && $(APT_GET) install wine wine64; }
 	$(CHECK_WHEEL) win_amd64 $(ARGS)
 
+# With its specs, conda-forge's GCC would make the extension look for libraries in this folder.
 build/%/prefix/made:
 	@command -v micromamba >/dev/null || { echo "Wheels need micromamba on the PATH"; false; }
 	micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --override-channels \
 		--channel conda-forge --platform $(CONDA_$*) python=3.11
+	rm -f $(@D)/lib/gcc/*/*/specs
 	touch $@
 
 TOOLS_builders := build "setuptools>=77" ziglang

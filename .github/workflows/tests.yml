@@ -33,3 +33,15 @@ jobs:
         if: matrix.os == 'ubuntu-24.04'
       - run: make test
       - run: .venv/bin/arrayattn info
+
+  windows:
+    runs-on: windows-2025
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: pip install --constraint .ci/constraints.txt --editable ".[train]" pytest
+      - run: arrayattn info
+      - run: pytest -q tests/cpu tests/core/test_package.py tests/training/test_runs.py

@@ -24,6 +24,9 @@ def check_for_linux(wheel, platform):
     glibc, machine = re.search(r'platform tag: "manylinux_2_(\d+)_(\w+)"', report).groups()
     assert int(glibc) <= 28, report
     assert platform.endswith(machine), report
+    binary, tags = extension_in(wheel), lief.ELF.DynamicEntry.TAG
+    assert not binary.has(tags.RPATH), "it names a folder of this machine"
+    assert not binary.has(tags.RUNPATH), "it names a folder of this machine"
 
 
 def check_for_windows(wheel):

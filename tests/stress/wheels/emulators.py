@@ -66,7 +66,8 @@ def test_under_wine(wheel, prefix, pytest_options):
     # Outside the checkout, so that only the wheel can be imported. Wine's own folder has a link to
     # the root, which setuptools would follow.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        shutil.copytree(ROOT / "tests", Path(folder, "copy/tests"))
+        for name in ("tests", "examples"):
+            shutil.copytree(ROOT / name, Path(folder, "copy", name))
         shutil.copy(ROOT / "pyproject.toml", Path(folder, "copy"))
         env = WINE_SETTINGS | {"WINEPREFIX": str(Path(folder, "wine")), "PYTHONPATH": ""}
         wine = partial(show, "wine", cwd=Path(folder, "copy"), env=env)
