@@ -96,7 +96,7 @@ CONDA_macosx_11_0_x86_64 := osx-64 --no-deps
 CONDA_win_amd64 := win-64
 TOOLS := build/tools
 FOR_PLATFORM = ARRAYATTN_WHEEL=$(1) ARRAYATTN_WHEEL_PREFIX=build/$(1)/prefix
-MINGW := clang++-19 --target=x86_64-w64-mingw32 -pthread -L/usr/lib/gcc/x86_64-w64-mingw32/12-posix
+MINGW := clang++-19 --target=x86_64-w64-mingw32 -pthread
 CHECK_WHEEL := $(TOOLS)/bin/python -m tests.stress.wheels
 APT_GET := $(if $(filter 0,$(shell id -u)),,sudo) apt-get -qq --yes --no-install-recommends
 
