@@ -3,7 +3,8 @@
     python -m asv_benchmarks.report
     python -m asv_benchmarks.report --only memory 'speed/rfa-512/torch' 'speed/agf/.*/forward$'
 
-Every cell is one of the asv benchmarks, run in a process of its own. `--list` names the cells.
+Every cell is one of the asv benchmarks, and `--list` names them. A table of ratios runs in a process
+of its own, and so does each cell that measures memory or a first call.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import itertools
 import multiprocessing
 import os
 import re
+import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from importlib import metadata
@@ -21,14 +23,22 @@ from asv_benchmarks import plot
 from asv_benchmarks.tables import TABLES, Case, Table
 
 
-def measure(name: str, case: Case) -> str | None:
-    """The text of one cell, or None where the benchmark does not apply."""
-    benchmark = TABLES[name].benchmark()
-    try:
-        benchmark.setup(*case)
-    except NotImplementedError:
-        return None
-    return TABLES[name].cell(benchmark, case)
+def measure(name: str, cases: Sequence[Case], seconds: float | None) -> dict[Case, str]:
+    """The text of each cell where the benchmark applies."""
+    texts, threads = {}, os.environ["OMP_NUM_THREADS"]
+    for case in cases:
+        os.environ["OMP_NUM_THREADS"] = threads  # the last case may have taken one thread
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(int(threads))
+        benchmark = TABLES[name].benchmark()
+        try:
+            benchmark.setup(*case)
+        except NotImplementedError:
+            continue
+        if seconds is not None:
+            benchmark.budget = seconds
+        texts[case] = TABLES[name].cell(benchmark, case)
+    return texts
 
 
 def isolated(function: Callable[..., Any], *args: Any) -> Any:
@@ -76,6 +86,7 @@ def main() -> None:
     parser.add_argument(
         "--only", nargs="+", default=[""], metavar="REGEX", help="cells whose names start so"
     )
+    parser.add_argument("--seconds", type=float, help="of pairs for each ratio, not its own number")
     parser.add_argument("--list", action="store_true", help="name the cells and measure nothing")
     parser.add_argument(
         "--plot", type=Path, default=Path("docs/images/performance.png"), metavar="FILE"
@@ -99,9 +110,9 @@ def main() -> None:
                 f"![Time and memory against length]({options.plot.parent.name}/{options.plot.name})"
             )
         else:
-            texts = {cell[1:]: isolated(measure, name, cell[1:]) for cell in group}
-            measured = {case: text for case, text in texts.items() if text}
-            table = TABLES[name]
+            table, cases, measured = TABLES[name], [cell[1:] for cell in group], {}
+            for some in [cases] if table.shares_a_process else [[case] for case in cases]:
+                measured |= isolated(measure, name, some, options.seconds)
             print(markdown(table, measured) if measured else f"{table.title}: n/a\n", flush=True)
 
 

@@ -116,6 +116,10 @@ class Table(NamedTuple):
     row_axes: int = 0
     describe_row: Callable[[Case], Sequence[str]] = list
 
+    @property
+    def shares_a_process(self) -> bool:
+        return self.cell in (ratio_cell, speed_cell, peak_cell, throughput_cell)
+
     def cases(self) -> Iterator[Case]:
         return itertools.product(*getattr(self.benchmark, "params", ()))
 
