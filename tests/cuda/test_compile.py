@@ -76,12 +76,10 @@ def compilations():
 
 
 @pytest.mark.parametrize(("program", "architecture"), list(compilations()), ids=str)
-def test_it_compiles_and_spills_nothing_but_a_few_words_of_the_widest_rfa(program, architecture):
+def test_it_compiles_and_spills_nothing(program, architecture):
     found = spills(programs.source(program), architecture)
     assert found.keys() == programs.shared_bytes(program).keys()
-    if program.width == 256 and program.file == "pairwise_backward" and program.work.reads_norms:
-        assert all(stack <= 24 for stack, _, _ in found.values()), found
-    elif program.width != 128:
+    if program.width != 128:
         assert set(found.values()) == {(0, 0, 0)}, found
 
 

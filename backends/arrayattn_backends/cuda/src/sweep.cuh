@@ -240,15 +240,22 @@ struct Sweep {
     // while the next is on its way.
     template <class Visit>
     DEVICE void run(Visit visit) const {
-        const RowLoader features(ready(other.ready_features), other.length);
-        const RowLoader values(ready(other.ready_values), other.length);
+        const auto loader = [&](const View& view, int zero) {
+            return RowLoader(shared_rows(view, batch + zero, head + zero), other.length);
+        };
+        const RowLoader features = loader(other.ready_features, 0);
+        const RowLoader values = loader(other.ready_values, 0);
         const auto terms = terms_of<!OwnsKeys>();
         const int first_lag =
             a.table_origin + (OwnsKeys ? -first_row - RowCount : first_row - TILE);
         const ByteLoader<16 * Shared::LAGS, 16 * TILE> lags(lag_table(a, batch, head) + first_lag);
         const auto start = [&](Streamed& to, int tile) {
-            features.start(to.features, tile * TILE);
-            values.start(to.values, tile * TILE);
+            // The widest backward has no registers to keep the addresses in. It finds them again,
+            // from a zero that the compiler cannot move out of the loop.
+            constexpr bool KEEPS = WIDTH <= 128 || !BACKWARD || !READS_NORMS;
+            const int zero = tile >> 31;
+            (KEEPS ? features : loader(other.ready_features, zero)).start(to.features, tile * TILE);
+            (KEEPS ? values : loader(other.ready_values, zero)).start(to.values, tile * TILE);
             if (Terms<!OwnsKeys>::COUNT > 0 || other.terms) terms.start(&to.terms, tile);
             UNROLLED for (int plane = 0; plane < LAG_PLANES; ++plane) {
                 const int entry = plane * (a.table_length / TILE) + (OwnsKeys ? tile : -tile);
