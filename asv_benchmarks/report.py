@@ -3,8 +3,8 @@
     python -m asv_benchmarks.report
     python -m asv_benchmarks.report --only memory 'speed/rfa-512/torch' 'speed/agf/.*/forward$'
 
-Every cell is one of the asv benchmarks, and `--list` names them. A table of ratios runs in a process
-of its own, and so does each cell that measures memory or a first call.
+Every cell is one of the asv benchmarks, and `--list` names them. A table of ratios runs in a
+process of its own, and so does each cell that measures memory or a first call.
 """
 
 import argparse
