@@ -12,6 +12,8 @@ SHARED = ("problems", "protocols", "tiles", "hashing", "spoiled", "formulas", "s
 def modules():
     for package in (ROOT / "arrayattn", ROOT / "backends" / "arrayattn_backends"):
         for path in package.rglob("*.py"):
+            if not (path.parent / "__init__.py").exists():
+                continue  # a script among the kernels' sources
             name = ".".join(path.relative_to(package.parent).with_suffix("").parts)
             yield name.removesuffix(".__init__"), path
 

@@ -121,7 +121,7 @@ class Call(NamedTuple):
         return Segments(*(backend.from_numpy(x, labels) for x in segments_of(NUMPY, host)))
 
     def pairwise(self, problem: Pairwise) -> Attended:
-        if not (problem.formula.tame or self.blank):
+        if not (problem.formula.built_in or self.blank):
             problem = with_spoiled_counted(self.backend, problem)
         return self.kernel(problem).pairwise_forward(problem)
 
@@ -130,7 +130,7 @@ class Call(NamedTuple):
     ) -> Gradients:
         if self.blank:
             return {}
-        if not problem.formula.tame:
+        if not problem.formula.built_in:
             problem = with_spoiled_counted(self.backend, problem)
         wanted = cotangents.wanted
         kernel: PairwiseBackward = choose(self.backend, self.impl, problem, wanted, self.traced)[0]

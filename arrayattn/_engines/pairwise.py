@@ -17,7 +17,7 @@ from arrayattn._engines.scoring import Scoring
 from arrayattn._engines.sums import BlockSum, table_gradient
 from arrayattn._engines.walk import Columns, Walk
 from arrayattn_backends.formulas.graph import KEY_NORM2, QUERY_NORM2, TIME_LAG, ZERO, Node
-from arrayattn_backends.formulas.plan import FLOW, MEAN, SHARE, plan
+from arrayattn_backends.formulas.plan import D_WEIGHT, MEAN, PROBABILITY, plan
 from arrayattn_backends.problems import Array, Attended, Cotangents, Gradients, Pairwise
 from arrayattn_backends.protocols import Backend
 from arrayattn_backends.skipping.live import LiveTiles
@@ -84,8 +84,8 @@ def _stream(
             tile = tiling.tile(rows, columns, earlier)
             logits, given, later = scoring.score(tile, *backend.after([q], earlier))
             new_peak = xp.maximum(peak, xp.max(logits, axis=-1, keepdims=True))
-            given[SHARE], rescale = xp.exp(logits - new_peak), xp.exp(peak - new_peak)
-            total = total * rescale + xp.sum(given[SHARE], axis=-1, keepdims=True)
+            given[PROBABILITY], rescale = xp.exp(logits - new_peak), xp.exp(peak - new_peak)
+            total = total * rescale + xp.sum(given[PROBABILITY], axis=-1, keepdims=True)
             weights, survival = next(later), scoring.survival(tile)
             if marked is not None:
                 counts = logits != -math.inf if problem.formula.softmax else weights != 0
@@ -115,7 +115,7 @@ def _without_spoiled_rows(
     problem = problem._replace(q=q)
     if hides_pairs(problem):
         problem = problem._replace(k=cleared(xp, problem.k, fill)[0], v=finite_part(xp, problem.v))
-    # Under the lowest peak, a pair that counts has an infinite share, and so NaN for gradients.
+    # Under the lowest peak, a pair that counts has an infinite probability, and NaN gradients.
     peak = xp.where(spoiled, lowest(xp, peak.dtype) if problem.formula.softmax else 0.0, peak)
     peak = xp.where(spoiled & ~used, math.inf, peak)
     out, d_out = (xp.where(spoiled[..., None], 0.0, x) for x in (out, d_out))
@@ -161,16 +161,16 @@ def _backward(
             logits, given, later = scoring.score(tile, q)
             if unused is not None and may_hide(problem.formula):  # an operand may be NaN too
                 logits = xp.where(unused[:, :, rows, :], -math.inf, logits)
-            given[SHARE] = xp.exp(logits - attended.peak[:, :, rows, None])
+            given[PROBABILITY] = xp.exp(logits - attended.peak[:, :, rows, None])
             weights, survival, marks = next(later), scoring.survival(tile), None
             if spoiled is not None and not problem.formula.softmax:
                 marks = spoiled[:, :, rows, :] & (weights != 0)
                 weights = xp.where(marks, math.nan, weights)
             weights = weights if survival is None else weights * survival
             if planned.d_dot is not None or planned.gradients:
-                flow = shared_matmul(xp, d_rows, scoring.v[:, :, columns, :].mT)
-                flow = flow if marks is None else xp.where(marks, math.nan, flow)
-                given[FLOW] = flow if survival is None else flow * survival
+                d_weights = shared_matmul(xp, d_rows, scoring.v[:, :, columns, :].mT)
+                d_weights = d_weights if marks is None else xp.where(marks, math.nan, d_weights)
+                given[D_WEIGHT] = d_weights if survival is None else d_weights * survival
                 given[MEAN] = mean[:, :, rows, :]
             d_dots = None if planned.d_dot is None else next(later)
             earlier = sums.add_products(

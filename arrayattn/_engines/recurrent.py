@@ -237,21 +237,21 @@ class _Scan:
             [plan.d_reads[x.number] for x in self.reads], ["like_v"] * len(self.reads)
         )
 
-        flows: dict[Role, Array] = dict.fromkeys(plan.terms, 0.0)
+        d_terms: dict[Role, Array] = dict.fromkeys(plan.terms, 0.0)
         d_own: list[Array] = [0.0] * len(self.writes)
         for read, d_read in zip(self.reads, d_reads, strict=True):
             pairs = zip(self._own_scores(terms, read), self._unstacked(written), strict=False)
             for key, (score, own) in zip(self.writes, pairs, strict=False):
                 d_score = xp.sum(d_read * own, axis=-1, keepdims=True)
-                flows[read] = flows[read] + d_score * terms[key]
-                flows[key] = flows[key] + d_score * terms[read]
+                d_terms[read] = d_terms[read] + d_score * terms[key]
+                d_terms[key] = d_terms[key] + d_score * terms[read]
                 d_own[key.number] = d_own[key.number] + score * d_read
         d_written: Array = 0.0
         if self.writes and plan.numbers("after"):
             by_role = {Role("value", n): x for n, x in enumerate(d_own)}
             d_written = self._stacked(by_role, "value", values.shape)
         found = block.backward(
-            written, state[0], d_reads, d_written, d_next[0], DECAY in plan.flows
+            written, state[0], d_reads, d_written, d_next[0], DECAY in plan.d_terms
         )
 
         d_decay = found.decay
@@ -259,16 +259,16 @@ class _Scan:
             if read.name == "after" and fade is not None:
                 d_reader = d_reader * fade
                 d_decay = None if d_decay is None else d_decay + d_reader * terms[read]
-            flows[read] = flows[read] + d_reader
+            d_terms[read] = d_terms[read] + d_reader
         if d_decay is not None:
-            flows[DECAY] = sum_to(xp, d_decay, tuple(terms[DECAY].shape))
+            d_terms[DECAY] = sum_to(xp, d_decay, tuple(terms[DECAY].shape))
         stacks = {"key": found.keys, "value": found.values}
         if self.has_feedback:
             stacks["feedback"] = found.readers[0]
         for name, stack in stacks.items():
             for n, x in enumerate(self._unstacked(stack)):
-                flows[Role(name, n)] = flows[Role(name, n)] + x if name == "key" else x
-        values.known |= {leaf: flows[role] for role, leaf in plan.flows.items()}
+                d_terms[Role(name, n)] = d_terms[Role(name, n)] + x if name == "key" else x
+        values.known |= {leaf: d_terms[role] for role, leaf in plan.d_terms.items()}
 
         values.d_later_total = values.d_total = d_next[-1]
         gradients = [

@@ -20,7 +20,7 @@ Turn = tuple[Array, Array]
 
 class Scored(NamedTuple):
     logits: Array  # (B, H, height, width), −inf where a query may not attend
-    given: dict[Node, Array]  # put SHARE here, and FLOW and MEAN going back,
+    given: dict[Node, Array]  # put PROBABILITY here, and D_WEIGHT and MEAN going back,
     later: Iterator[Array]  # to get the plan's other outputs
 
 

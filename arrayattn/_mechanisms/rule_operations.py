@@ -21,7 +21,7 @@ from arrayattn_backends.spoiled import finite_part, is_at_hand
 
 
 @dataclass(frozen=True)
-class Rule(PairwiseOperation):
+class ScoreRule(PairwiseOperation):
     rule: str  # its recording
 
     def formula(self, timed: bool) -> Formula:
@@ -32,7 +32,7 @@ class Rule(PairwiseOperation):
         return rule._decode(call, arrays, cache, from_text(self.rule).kinds)
 
 
-class RuleInParts(Rule):
+class ScoreRuleInParts(ScoreRule):
     """A rule with "span" or float64 operands, which reach the engine as their parts."""
 
     @property

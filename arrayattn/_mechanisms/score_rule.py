@@ -9,7 +9,7 @@ from arrayattn._calls.options import flag, optional_scale
 from arrayattn._calls.public import mechanism
 from arrayattn._calls.rules import Definition, bound, signature_of
 from arrayattn._mechanisms.pairwise import SPAN, add_rotation, shared_options
-from arrayattn._mechanisms.rule_operations import Rule, RuleInParts
+from arrayattn._mechanisms.rule_operations import ScoreRule, ScoreRuleInParts
 from arrayattn._rules.recording import Recording
 from arrayattn._rules.tracing import trace
 from arrayattn_backends.problems import Array
@@ -122,7 +122,7 @@ def _checker(recording: Recording, defaults: dict[str, Any]) -> Callable[..., Ch
             described,
         )
         scale = optional_scale(scale) if reads_score else 1.0
-        form = RuleInParts if exact or SPAN in described else Rule
+        form = ScoreRuleInParts if exact or SPAN in described else ScoreRule
         return arguments.checked(form(*shared, described, scale, bool(rotate_values), text), impl)
 
     return check

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, cast
 
 from arrayattn._engines.causal_factors import as_recurrent, for_problem
 from arrayattn._engines.portable import Blank, Portable
-from arrayattn._routing.first_use import CompiledOnUse, Wanted, distrust
+from arrayattn._routing.first_use import CompiledOnUse, Wanted, first_use_failure
 from arrayattn_backends.problems import Factorised, Pairwise, Recurrent, Rotation, SoftmaxFactor
 from arrayattn_backends.protocols import Backend, Kernel, TokenwiseKernel
 from arrayattn_backends.skipping.live import LiveTiles, WalksTiles
@@ -136,7 +136,7 @@ def _kernel_or_reason(backend: Backend, problem: Problem, wanted: Wanted) -> Ker
                 asked = as_recurrent(problem)
                 wanted = frozenset(x.name for x in asked.formula.operands if x.type == "float")
             compiled = cast(CompiledOnUse, own)
-            reason = own.refusal(asked) or distrust(compiled, backend, asked, wanted)
+            reason = own.refusal(asked) or first_use_failure(compiled, backend, asked, wanted)
         if reason is None:
             return kernel
         reasons.append(reason)

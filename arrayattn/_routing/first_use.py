@@ -51,12 +51,12 @@ _failures: dict[tuple[Hashable, ...], str | None] = {}
 _lock = threading.Lock()
 
 
-def distrust(
+def first_use_failure(
     kernel: CompiledOnUse, backend: Backend, problem: Problem, wanted: Wanted
 ) -> str | None:
     """Why not to use the kernel for a problem that it takes, or None. A new failure warns."""
     # A backward starts from the forward's results, so it is not used without it.
-    if wanted is not None and (reason := distrust(kernel, backend, problem, None)):
+    if wanted is not None and (reason := first_use_failure(kernel, backend, problem, None)):
         return reason
     variant = kernel.variant(problem)
     search = search_for(problem) if isinstance(problem, Pairwise) else None

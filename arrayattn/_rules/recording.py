@@ -39,7 +39,7 @@ class Recording(NamedTuple):
     steps: list[tuple[Any, ...]]
     logit: int | None  # None without a softmax
     gain: int | None
-    tame: bool
+    built_in: bool
 
     def reads(self, field: str) -> bool:
         return any(tuple(step) == ("pair", field) for step in self.steps)
@@ -154,12 +154,12 @@ def formula_of(
     )
     if wide or any(step[0] == "sum" for step in recording.steps):
         logit, gain = (x and differences.resolved(x) for x in (logit, gain))
-    if recording.tame:  # a user's rule rounds each step, as NumPy would
+    if recording.built_in:  # a user's rule rounds each step, as NumPy would
         fused = graph.rewritten([x for x in (logit, gain) if x], _fuse)
         logit, gain = logit and fused[logit], gain and fused[gain]
     softmax = logit is not None
     return Formula(
-        recording.name, tuple(operands), logit or graph.ZERO, gain, softmax, recording.tame
+        recording.name, tuple(operands), logit or graph.ZERO, gain, softmax, recording.built_in
     )
 
 

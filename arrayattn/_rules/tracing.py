@@ -58,7 +58,7 @@ def trace(
     kinds: dict[str, str],
     *,
     softmax: bool = True,
-    tame: bool = False,
+    built_in: bool = False,
 ) -> Recording:
     """Record `function(xp, pair, **operands)`."""
     tape = _PairTape()
@@ -72,7 +72,7 @@ def trace(
         results = [tape.traced(x)._index for x in parts]
     steps, results = pruned([x._step for x in tape.values.values()], results)
     logit, gain = [*results, None][:2] if softmax else (None, results[0])
-    return Recording(name, kinds, steps, logit, gain, tame)
+    return Recording(name, kinds, steps, logit, gain, built_in)
 
 
 @cache
@@ -80,5 +80,5 @@ def own_formula(rule: Callable[..., Any], described: str, timed: bool, **fixed: 
     """The formula of one of our rules, which is traced when it is first used."""
     operands = operands_of(described)
     kinds = {operand.name: operand.kind for operand in operands}
-    recording = trace(partial(rule, **fixed), rule.__name__, kinds, tame=True)
+    recording = trace(partial(rule, **fixed), rule.__name__, kinds, built_in=True)
     return formula_of(recording.as_text(), operands, timed)

@@ -12,7 +12,7 @@ from arrayattn._engines.scoring import Scoring
 from arrayattn._mechanisms.pairwise import PairwiseOperation
 from arrayattn._mechanisms.recurrent import StateOperation
 from arrayattn._mechanisms.rpc import Rpc
-from arrayattn_backends.formulas.plan import SHARE, plan
+from arrayattn_backends.formulas.plan import PROBABILITY, plan
 from arrayattn_backends.formulas.recurrence import weighs_values
 from arrayattn_backends.problems import Array, Pairwise
 from arrayattn_backends.protocols import Arrays
@@ -102,7 +102,7 @@ def map_rows(
             sinks = xp.broadcast_to(problem.sinks[:, None, None], (*logits.shape[:3], 1))
             logits = xp.concat([logits, sinks], axis=3)
         shares = softmax(xp, logits, -1) if problem.formula.softmax else xp.exp(logits)
-        given[SHARE] = shares[..., :keys]
+        given[PROBABILITY] = shares[..., :keys]
         weights, survival = next(later), scoring.survival(tile)
         results.append(use(run, weights if survival is None else weights * survival))
     return results

@@ -7,7 +7,7 @@ import numpy as np
 from arrayattn._engines.arrays import sigmoid, softplus
 from arrayattn._mechanisms.state_rule import state_rule
 from arrayattn.layers._operands import Drawn, PerFeature, PerToken
-from arrayattn.layers._states import State, silu, unit_rms
+from arrayattn.layers._states import StateRuleLayer, silu, unit_rms
 from arrayattn_backends.problems import Array
 
 Step = tuple[Array, Array]  # the new state, and the output
@@ -62,7 +62,7 @@ def mamba2(
     return state, q @ state + skip * v
 
 
-class GatedDelta(State):
+class GatedDelta(StateRuleLayer):
     """Gated DeltaNet (Yang, Kautz and Hatamizadeh 2025): the delta rule after a decay a head."""
 
     _name = "gated-delta"
@@ -76,7 +76,7 @@ class GatedDelta(State):
     output_gate = PerFeature(silu)
 
 
-class KDA(State):
+class KDA(StateRuleLayer):
     """Kimi Delta Attention (Kimi Team 2025): the delta rule after a decay for each feature."""
 
     _name = "kda"
@@ -90,7 +90,7 @@ class KDA(State):
     output_gate = PerFeature(sigmoid, rank="head_width")
 
 
-class GLA(State):
+class GLA(StateRuleLayer):
     """Gated linear attention (Yang et al. 2024): a decay for each feature, and no convolution."""
 
     _name = "gla"
@@ -100,7 +100,7 @@ class GLA(State):
     output_gate = PerFeature(silu, 0.0)
 
 
-class Mamba2(State):
+class Mamba2(StateRuleLayer):
     """Mamba-2 (Dao and Gu 2024). Its C, B and x are q, k and v, and its groups are `key_heads`."""
 
     _name = "mamba2"

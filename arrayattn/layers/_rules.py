@@ -22,11 +22,11 @@ from arrayattn_backends.problems import Array
 class _HasOmega:
     """The default of `knows_positions`. A declaration hides it, for that class's heirs too."""
 
-    def __get__(self, layer: object, kind: "type[Rule]") -> bool:
+    def __get__(self, layer: object, kind: "type[ScoreRuleLayer]") -> bool:
         return "omega" in kind.operands
 
 
-class Rule(Declared):
+class ScoreRuleLayer(Declared):
     """The attention of a `score_rule`. Subclass it, and set these:
 
     - `rule`: the decorated function.

@@ -43,7 +43,7 @@ def _in_parts(xp: Any, x: Array, sizes: list[int]) -> list[Array]:
     return list(xp.split(x, sizes if hasattr(xp, "nn") else [*accumulate(sizes)][:-1], -1))
 
 
-class State(Declared):
+class StateRuleLayer(Declared):
     """The attention of a `state_rule`, which is causal only. Subclass it, and set these:
 
     - `rule`: the decorated function.
@@ -85,7 +85,7 @@ class State(Declared):
                 "a score rule's layer subclasses RuleAttention"
             )
         cls._declare(cls.rule.operands)
-        taken = {*inspect.signature(State.__init__).parameters, "output_gate", "norm"}
+        taken = {*inspect.signature(StateRuleLayer.__init__).parameters, "output_gate", "norm"}
         for name, source in cls.operands.items():
             if name in taken:
                 raise TypeError(f"{layer}: {name!r} is a part of the layer; rename the operand")

@@ -17,7 +17,7 @@ def as_on_a_mac() -> Iterator[None]:
         patch.object(mx.metal, "is_available", lambda: True),
         patch.object(adapter, "_gpu_is_default", lambda: True),
         patch.object(adapter, "differentiable", adapter.differentiable.__wrapped__),  # no cache
-        patch("arrayattn._routing.choice.distrust", lambda *_: None),
+        patch("arrayattn._routing.choice.first_use_failure", lambda *_: None),
     ):
         yield
 

@@ -22,7 +22,7 @@ _KEY_MASK_BRANCH = "void hide_columns(Pairs& pairs, const Visible<R>& visible, f
 def rule_of(name: str) -> Any:
     from arrayattn._mechanisms.rfa import far_formula, rfa_formula
     from arrayattn._mechanisms.softmax import softmax_formula
-    from arrayattn_backends.cuda.rules import Rule
+    from arrayattn_backends.cuda.rules import ScoreRuleVariant
     from arrayattn_backends.problems import FarField
 
     if name in LOCAL_RULES:
@@ -33,10 +33,12 @@ def rule_of(name: str) -> Any:
         text = _gallery()[f"{name}_attention"].recording.as_text()
         formula = formula_of(text, operands_of(LOCAL_RULES[name]), False, False)
         storage = tuple("int64" if x.type == "int" else "float32" for x in formula.operands)
-        return Rule(formula, storage, scaled=True)
+        return ScoreRuleVariant(formula, storage, scaled=True)
     if name == "softmax":
-        return Rule(softmax_formula(), (), scaled=True)
-    return Rule(rfa_formula(True, False), ("float32",) * 6, FarField(far_formula(True), True))
+        return ScoreRuleVariant(softmax_formula(), (), scaled=True)
+    return ScoreRuleVariant(
+        rfa_formula(True, False), ("float32",) * 6, FarField(far_formula(True), True)
+    )
 
 
 def per_pair(name: str, stage: str, key_mask: bool = False) -> float:

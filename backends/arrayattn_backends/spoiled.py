@@ -18,7 +18,7 @@ from arrayattn_backends.tiles import counted, tokens_from
 
 def may_hide(formula: Formula) -> bool:
     """Whether a logit may be −inf, or a weight zero. Of our own formulas, only a bias does that."""
-    return not formula.tame or any(x.kind != "head" for x in formula.operands)
+    return not formula.built_in or any(x.kind != "head" for x in formula.operands)
 
 
 def hides_pairs(problem: Pairwise) -> bool:

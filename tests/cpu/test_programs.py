@@ -1,5 +1,8 @@
 """What the extension does with a formula's program, and the formulas compiled into it."""
 
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -9,16 +12,16 @@ from arrayattn_backends.cpu.extension import INSTRUCTION_SETS
 from tests.batches.built_in import random_built_in
 from tests.calls import random_call as built_in_call
 from tests.compare import TOLERANCE, assert_close
-from tests.cpu import generate
 from tests.cpu.oracle import SEEDS, check
 from tests.rules.random_rules import random_call
 
 
 def test_the_generated_source_is_current():
-    files = generate.files()
+    script = Path(program.__file__).parent / "src/generate.py"
+    files = runpy.run_path(str(script))["files"]()
     for path, text in files.items():
-        assert path.read_text() == text, "run python -m tests.cpu.generate"
-    assert set(generate.FOLDER.glob("src/generated/*")) <= files.keys()
+        assert path.read_text() == text, f"run python {script}"
+    assert set(script.parent.glob("generated/*")) <= files.keys()
 
 
 @pytest.mark.parametrize("mechanism", ["softmax", "rfa"])

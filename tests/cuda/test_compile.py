@@ -8,7 +8,7 @@ from arrayattn._mechanisms.rfa import far_formula, rfa_formula
 from arrayattn._mechanisms.softmax import softmax_formula
 from arrayattn_backends.cuda import programs
 from arrayattn_backends.cuda.programs import DTYPES, PAIRWISE_WIDTHS, WIDTHS, Variant
-from arrayattn_backends.cuda.rules import Rule
+from arrayattn_backends.cuda.rules import ScoreRuleVariant
 from arrayattn_backends.problems import FarField
 from arrayattn_backends.skipping.device import Search
 from asv_benchmarks.benchmarks import _machine_code as machine_code
@@ -28,7 +28,7 @@ REPORT = re.compile(
 def rfa(student, timed, bias=None, dropout=False):
     formula, far_field = rfa_formula(student, timed, bias), FarField(far_formula(student), student)
     storage = ("float32",) * len(formula.operands)
-    return Rule(formula, storage, None if bias else far_field, dropout=dropout)
+    return ScoreRuleVariant(formula, storage, None if bias else far_field, dropout=dropout)
 
 
 PLAIN = [
@@ -37,7 +37,7 @@ PLAIN = [
     for d in DTYPES
     for w in (PAIRWISE_WIDTHS if x else WIDTHS)
 ]
-ALIBI = Rule(softmax_formula(alibi=True), ("float32",), scaled=True)
+ALIBI = ScoreRuleVariant(softmax_formula(alibi=True), ("float32",), scaled=True)
 SEARCHES = [
     Variant(ALIBI._replace(search=Search(fades=True)), "bfloat16", width).program("search", wanted)
     for width in (64, 256)
@@ -49,7 +49,7 @@ WITH_OPTIONS = [
     Variant(rfa(False, True), "float32", 64),
     Variant(rfa(False, False, "pair"), "bfloat16", 64),
     Variant(
-        Rule(softmax_formula(True, "pair", True), ("float32",) * 3, None, True, True),
+        ScoreRuleVariant(softmax_formula(True, "pair", True), ("float32",) * 3, None, True, True),
         "bfloat16",
         64,
     ),

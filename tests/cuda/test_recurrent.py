@@ -9,7 +9,7 @@ from arrayattn._engines.causal_factors import causal_formula
 from arrayattn._mechanisms.agf import recurrence
 from arrayattn._mechanisms.gated import gated_formula
 from arrayattn_backends.cuda import recurrent
-from arrayattn_backends.gpu.rules import RuleVariant, rule_stages
+from arrayattn_backends.gpu.rules import StateRuleVariant, rule_stages
 from arrayattn_backends.gpu.stages import steps
 from tests.compare import assert_close
 from tests.cuda.test_launchers import VIEWS
@@ -59,7 +59,7 @@ def own_stages():
         found |= {stage: f"{size}-{stage.name}" for stage in steps(*widths, dtype == "float32")}
         for number, formula in enumerate(formulas):
             kinds = [x.type if x.kind in ("head", "token") else "Data" for x in formula.operands]
-            variant = RuleVariant(formula, dtype, tuple(kinds), *widths, "")
+            variant = StateRuleVariant(formula, dtype, tuple(kinds), *widths, "")
             ahead = rule_stages(variant, None)
             back = rule_stages(variant, frozenset(x.name for x in formula.operands))
             own = [ahead.terms, ahead.output, ahead.decode, *back.summaries.values(), back.d_reads]

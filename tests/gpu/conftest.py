@@ -58,7 +58,7 @@ def pytest_collection_modifyitems(items):
 
 def _unchecked(monkeypatch):
     """The first-use check would hide a fault behind a refusal."""
-    monkeypatch.setattr("arrayattn._routing.choice.distrust", lambda *_: None)
+    monkeypatch.setattr("arrayattn._routing.choice.first_use_failure", lambda *_: None)
 
 
 @pytest.fixture(params=EMULATORS)

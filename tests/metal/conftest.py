@@ -37,7 +37,7 @@ def checked_gpu(checker, monkeypatch):
 @pytest.fixture
 def gpu(checked_gpu, monkeypatch):
     """The same without the first-use check, which would hide a fault behind a refusal."""
-    monkeypatch.setattr("arrayattn._routing.choice.distrust", lambda *_: None)
+    monkeypatch.setattr("arrayattn._routing.choice.first_use_failure", lambda *_: None)
     return checked_gpu
 
 

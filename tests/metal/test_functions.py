@@ -37,7 +37,7 @@ def test_each_agrees_with_numpy(kind, values, names):
         const {kind} a = call.a[i], b = call.b[i];
         {body}
     }}"""
-    program = replace(program, code=program.code + code, constants="enum { kTame = 0 };")
+    program = replace(program, code=program.code + code, constants="enum { kBuiltIn = 0 };")
     out = np.empty((len(names), count), a.dtype)
     library, inputs = Library(program.whole, program.name), {"packed": INTS, "a": a, "b": b}
     library.run(inputs, {"out": out}, count // programs.THREADS, programs.THREADS, "ascending")

@@ -313,7 +313,7 @@ class SkippingOnGpus:
         }[rule]
         x = on_gpu.library.array(np.zeros((1, 2, 4096, WIDTH)), "float16")
         asked = []
-        monkeypatch.setattr(choice, "distrust", lambda *args: asked.append(args))
+        monkeypatch.setattr(choice, "first_use_failure", lambda *args: asked.append(args))
         aa.explain(function, x, x, x, *operands, causal=True, impl="fused")
         kernel, backend, model, _ = asked[-1]
         *_, far = first_use.samples(backend, model, lambda _: False)
@@ -323,7 +323,7 @@ class SkippingOnGpus:
 
     @slow
     def test_a_wrong_search_fails_its_first_use(self, on_gpu, monkeypatch):
-        monkeypatch.setattr(choice, "distrust", first_use.distrust)
+        monkeypatch.setattr(choice, "first_use_failure", first_use.first_use_failure)
         monkeypatch.setattr(first_use, "_failures", {})
         monkeypatch.setattr(samples, "_LENGTH", 8)
         call = one_head(call_of("fades"))

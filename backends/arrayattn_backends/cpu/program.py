@@ -14,7 +14,7 @@ from arrayattn_backends.cpu.generated import COMPILED
 from arrayattn_backends.cpu.schedule import COSTLY, Place, Step, runs, scheduled
 from arrayattn_backends.formulas import graph
 from arrayattn_backends.formulas.graph import HOISTED_SCOPES, Formula, Node
-from arrayattn_backends.formulas.plan import FLOW, MEAN, SHARE, Plan, plan
+from arrayattn_backends.formulas.plan import D_WEIGHT, MEAN, PROBABILITY, Plan, plan
 from arrayattn_backends.formulas.source import slots
 from arrayattn_backends.problems import Array
 
@@ -24,7 +24,7 @@ SCOPES = (*HOISTED_SCOPES, "pair")
 TYPES = ("float", "int", "bool")
 STAGES = (*HOISTED_SCOPES, "logit", "weight", "pull")
 SIZED_BANKS = (*HOISTED_SCOPES, "constants", "passing", "temporaries")
-BANKS = (*SIZED_BANKS, "given", "gradients", "sums", "dots", "shares", "flows", "means")
+BANKS = (*SIZED_BANKS, "given", "gradients", "sums", "dots", "probabilities", "d_weights", "means")
 _ON_FLOATS = (
     *("store", "accumulate", "keep_live", "negative", "abs", "sqrt", "nonnegative", "logical_not"),
     *("load", "add", "subtract", "subtract_from", "multiply", "divide", "divide_into", "maximum"),
@@ -39,7 +39,12 @@ _ON_INTS = (
 OPS = (*((x, "float") for x in _ON_FLOATS), *((x, "int") for x in _ON_INTS))
 _OF_NORM2, _OF_TIME_LAG, _UNWANTED = -1, -2, -3
 
-_IN_THE_TILE = {graph.DOT: "dots", SHARE: "shares", FLOW: "flows", MEAN: "means"}
+_IN_THE_TILE = {
+    graph.DOT: "dots",
+    PROBABILITY: "probabilities",
+    D_WEIGHT: "d_weights",
+    MEAN: "means",
+}
 
 
 class Program(NamedTuple):
@@ -68,7 +73,7 @@ def program(formula: Formula, wanted: frozenset[str] | None = None) -> Program:
     leaves = [] if wanted is None else list(used.gradients)
 
     words = [number_of(formula) if is_compiled else 0, formula.softmax]
-    words += [used.logit is graph.DOT, used.weight is not SHARE]
+    words += [used.logit is graph.DOT, used.weight is not PROBABILITY]
     words += [x in formula.leaves for x in (graph.QUERY_NORM2, graph.KEY_NORM2, graph.TIME_LAG)]
     words.append(len(formula.operands))
     for operand in formula.operands:

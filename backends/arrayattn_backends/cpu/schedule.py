@@ -10,7 +10,7 @@ from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
 from arrayattn_backends.formulas.graph import HOISTED_SCOPES, ZERO, Node, in_order
-from arrayattn_backends.formulas.plan import SHARE, Plan
+from arrayattn_backends.formulas.plan import PROBABILITY, Plan
 from arrayattn_backends.formulas.source import slots
 
 Place = tuple[str, int]  # a bank, and a slot in it
@@ -54,12 +54,12 @@ def _results(
 ) -> Iterator[tuple[str, Node, Place]]:
     for scope in HOISTED_SCOPES:
         yield from ((scope, x, (scope, slot)) for x, (_, slot) in slots(terms[scope]).items())
-    yield "logit", used.logit, ("shares", 0)
+    yield "logit", used.logit, ("probabilities", 0)
     for n, (leaf, value) in enumerate(used.gradients.items()):
         yield "pull", value, ("sums" if leaf.scope in ("head", "query") else "gradients", n)
-    # These two overwrite the flows and the dots, so they come last.
+    # These two overwrite the d_weights and the dots, so they come last.
     if used.d_dot is not None:
-        yield "pull", used.d_dot, ("flows", 0)
+        yield "pull", used.d_dot, ("d_weights", 0)
     yield "pull" if backward else "weight", used.weight, ("dots", 0)
 
 
@@ -138,8 +138,8 @@ def _on_held(step: Step, held: Node | None) -> Iterator[Step]:
     form, others = forms[place], args[:place] + args[place + 1 :]
     if op == "where" and others[1] is ZERO:
         form, others = f"keep_{form}", others[:1]
-    if (stage, form, others) == ("pull", "keep_where", (SHARE,)):
-        form, others = "keep_live", ()  # which looks at the shares once for all the gradients
+    if (stage, form, others) == ("pull", "keep_where", (PROBABILITY,)):
+        form, others = "keep_live", ()  # which looks at them once for all the gradients
     if isinstance(to, Node):
         yield Step(stage, form, None, others)
     yield Step(stage, "accumulate" if op == "accumulate" else "store", to, ())

@@ -276,7 +276,7 @@ class _Pass:
         made: list[Held | None] = []
 
         def tap(moment: int, role: Role, y: Held | None, d_y: Held | None, addend: Any) -> None:
-            d_x = Held(plan.flows[role], "like_k") if backward and role in plan.flows else None
+            d_x = Held(plan.d_terms[role], "like_k") if backward and role in plan.d_terms else None
             x, scaled = Held(plan.terms[role], "like_k"), _own("scaled", role, "like_k")
             taps[moment].append(_Tap(x, scaled, d_x, y, d_y if backward else None, addend))
             given.append(x)
@@ -285,7 +285,7 @@ class _Pass:
         for key in plan.numbers("key"):
             role, feedback = Role("value", key.number), Role("feedback", key.number)
             written = value = Held(plan.terms[role], "like_v")
-            d_value = _own("flow", role, "like_v")
+            d_value = _own("d_term", role, "like_v")
             if feedback in plan.terms:
                 written = _own("written", key.number, "like_v")
                 tap(0, feedback, written, d_value, written if backward else value)
@@ -303,7 +303,9 @@ class _Pass:
         if DECAY in plan.terms:
             axis = _axis_of(plan.terms[DECAY])
             decay = [Held(plan.terms[DECAY], axis), *(_own("decay", n, axis) for n in range(3))]
-            d_decay = _own("flow", DECAY, "like_k") if backward and DECAY in plan.flows else None
+            d_decay = (
+                _own("d_term", DECAY, "like_k") if backward and DECAY in plan.d_terms else None
+            )
         inputs, results = (
             list(filter(None, x)) for x in (given + decay[:1], [*made, *decay[1:], d_decay])
         )
@@ -363,11 +365,11 @@ def step_program(formula: Recurrence, wanted: frozenset[str] | None = None) -> S
 
 def _with_decay_by_feature(plan: StepPlan) -> dict[Node, Node]:
     """The operands' gradients. The step gives even one number's decay a gradient for each row."""
-    flow = plan.flows.get(DECAY)
-    if flow is None or flow.scope == "like_k":
+    d_term = plan.d_terms.get(DECAY)
+    if d_term is None or d_term.scope == "like_k":
         return plan.gradients
-    summed = apply("sum_like_k", _own("flow", DECAY, "like_k").node)
-    new = rewritten(plan.gradients.values(), lambda node, _: summed if node is flow else None)
+    summed = apply("sum_like_k", _own("d_term", DECAY, "like_k").node)
+    new = rewritten(plan.gradients.values(), lambda node, _: summed if node is d_term else None)
     return {operand: new[x] for operand, x in plan.gradients.items()}
 
 

@@ -7,10 +7,10 @@ from arrayattn_backends.cuda import factorised, pairwise, programs
 from arrayattn_backends.cuda.arguments import HIGHEST_ORDER, MOST_OPERANDS
 from arrayattn_backends.cuda.launch import Launcher
 from arrayattn_backends.cuda.recurrent import CudaDevice
-from arrayattn_backends.cuda.rules import STORAGES, Rule
+from arrayattn_backends.cuda.rules import STORAGES, ScoreRuleVariant
 from arrayattn_backends.cuda.runtimes import KernelError, Runtime
 from arrayattn_backends.gpu import recurrent
-from arrayattn_backends.gpu.rules import RuleVariant
+from arrayattn_backends.gpu.rules import StateRuleVariant
 from arrayattn_backends.problems import (
     Array,
     Attended,
@@ -34,7 +34,7 @@ _MOST_BLOCKS = 2**31 - 1
 
 
 class OnDevice(NamedTuple):
-    rule: Rule | None  # None for the factorised engine
+    rule: ScoreRuleVariant | None  # None for the factorised engine
     dtype: str
     width: int
     device: int
@@ -56,11 +56,11 @@ class CudaKernel(UsualTraits):
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
 
-    def variant(self, problem: Pairwise | Recurrent | Factorised) -> OnDevice | RuleVariant:
+    def variant(self, problem: Pairwise | Recurrent | Factorised) -> OnDevice | StateRuleVariant:
         """What is compiled for a problem that is not refused, and where."""
         return self._of_rule(problem) if isinstance(problem, Recurrent) else self._placed(problem)
 
-    def _of_rule(self, problem: Recurrent) -> RuleVariant:
+    def _of_rule(self, problem: Recurrent) -> StateRuleVariant:
         place = f"cuda:{self.runtime.device_index(problem.q)}"
         return recurrent.variant_of(problem, self.runtime.dtype_name, place)
 
@@ -69,7 +69,7 @@ class CudaKernel(UsualTraits):
         if isinstance(problem, Pairwise):
             storage = tuple(map(self.runtime.dtype_name, problem.operands))
             scaled, dropout = problem.scale != 1, problem.dropout is not None
-            rule = Rule(problem.formula, storage, problem.far_field, scaled, dropout)
+            rule = ScoreRuleVariant(problem.formula, storage, problem.far_field, scaled, dropout)
         widest, widths = max(problem.q.shape[-1], problem.v.shape[-1]), _widths(problem)
         width = next((x for x in widths if x >= widest), widths[-1])
         dtype, index = self.runtime.dtype_name(problem.q), self.runtime.device_index(problem.q)

@@ -93,8 +93,8 @@ def backward(
 ) -> Gradients:
     work = _pass_of(launcher)
     arguments = _prepare(launcher, problem, attended, cotangents)
-    arguments.wave = _wave(launcher, problem, work)
-    arguments.pair_rows = min(problem.q.shape[2], arguments.wave * BACKWARD_ROWS)
+    arguments.most_blocks = _blocks_per_launch(launcher, problem, work)
+    arguments.pair_rows = min(problem.q.shape[2], arguments.most_blocks * BACKWARD_ROWS)
     found = _empty_gradients(launcher, problem, arguments, work)
     if search := search_for(problem):
         if search.fades:
@@ -121,29 +121,29 @@ def _sweep_backward(
     return whole
 
 
-def _wave(launcher: Launcher, problem: Pairwise, work: Pass) -> int:
+def _blocks_per_launch(launcher: Launcher, problem: Pairwise, work: Pass) -> int:
     """How many blocks of each head's queries to run at a time.
 
     Each warp sums a table's gradient in a row of its own, and each head has its own gradient of a
-    pair operand that it shares. Waves reuse that memory, which would otherwise be quadratic.
+    pair operand that it shares. Launches reuse that memory, which would otherwise be quadratic.
     """
     batch, heads, queries, _ = problem.q.shape
-    wave = blocks = blocks_for(queries, BACKWARD_ROWS)
+    most = blocks = blocks_for(queries, BACKWARD_ROWS)
     for place, kind in work.summed_operands().items():
         shape = problem.operands[place].shape
         if kind == "lag":
             room = _TABLE_SUMS_PER_TOKEN * (queries + problem.k.shape[2])
-            wave = min(wave, room // (_WARPS * shape[-1]))
+            most = min(most, room // (_WARPS * shape[-1]))
         elif kind == "pair":
             fills_device = 2 * launcher.runtime.device(launcher.index).processors
-            wave = min(wave, max(fills_device, blocks * shape[0] * shape[1]) // (batch * heads))
-    return max(wave, 1)
+            most = min(most, max(fills_device, blocks * shape[0] * shape[1]) // (batch * heads))
+    return max(most, 1)
 
 
 def _sweep_queries(
     launcher: Launcher, problem: Pairwise, arguments: Any, found: Gradients
 ) -> Gradients:
-    """Run the waves. If there are several, the result is the pair operands' whole gradients."""
+    """If it takes several launches, the result is the pair operands' whole gradients."""
     batch, heads, queries, _ = problem.q.shape
     whole = {
         operand.name: launcher.floats(*array.shape)
@@ -193,11 +193,12 @@ def _empty_gradients(
         arguments.keys.d_times = floats("key_times", batch, heads, keys)
     for place, kind in work.summed_operands().items():
         name = problem.formula.operands[place].name
+        tables = batch * arguments.most_blocks * _WARPS
         shape = {
             "head": (batch * query_blocks, heads),
             "query": (batch, heads, queries),
             "key": (batch, heads, keys),
-            "lag": (batch * arguments.wave * _WARPS, heads, problem.operands[place].shape[-1]),
+            "lag": (tables, heads, problem.operands[place].shape[-1]),
             "pair": (batch, heads, arguments.pair_rows, keys),
         }[kind]
         arguments.d_operands[place] = floats(name, *shape)

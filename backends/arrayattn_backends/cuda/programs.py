@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from arrayattn_backends.cuda.rules import Pass, Rule, rule_source
+from arrayattn_backends.cuda.rules import Pass, ScoreRuleVariant, rule_source
 from arrayattn_backends.formulas.graph import TIME_LAG
 
 SOURCES = Path(__file__).parent / "src"
@@ -34,7 +34,7 @@ class Program(NamedTuple):
 class Variant(NamedTuple):
     """All that one problem needs, forward and backward."""
 
-    rule: Rule | None  # None for the factorised engine
+    rule: ScoreRuleVariant | None  # None for the factorised engine
     dtype: str
     width: int
 
@@ -73,7 +73,7 @@ def forward_rows(program: Program) -> int:
     """The queries of one block. More rows share each read of a key, while registers last."""
     assert program.work is not None
     formula = program.work.rule.formula
-    is_light = formula.tame and all(operand.kind != "pair" for operand in formula.operands)
+    is_light = formula.built_in and all(operand.kind != "pair" for operand in formula.operands)
     return 128 if is_light and program.dtype != "float32" and program.width == 64 else 64
 
 

@@ -21,7 +21,7 @@ from arrayattn_backends.spoiled import may_hide
 STORAGES = ("float16", "bfloat16", "float32", "float64", "int32", "int64", "bool")
 
 
-class Rule(NamedTuple):
+class ScoreRuleVariant(NamedTuple):
     """All of a pairwise problem that decides the code, beside the data's dtype and width."""
 
     formula: Formula
@@ -44,7 +44,7 @@ class Rule(NamedTuple):
 class Pass(NamedTuple):
     """A rule going forward, or going back for the gradients that are `wanted`."""
 
-    rule: Rule
+    rule: ScoreRuleVariant
     wanted: frozenset[str] | None = None
 
     def wants(self, name: str) -> bool:
@@ -102,10 +102,10 @@ def rule_source(work: Pass) -> str:
         "OPERANDS": count,
         "BACKWARD": work.wanted is not None,
         "SOFTMAX": formula.softmax,
-        "ANY_GAIN": formula.gain is not None and not formula.tame,
+        "ANY_GAIN": formula.gain is not None and not formula.built_in,
         "MAY_HIDE": may_hide(formula),
         "MAY_LIST": search_of(formula) is not None,
-        "READS_FLOWS": work.wanted != frozenset("v"),
+        "READS_D_WEIGHTS": work.wanted != frozenset("v"),
         "COPIES_ALL": work.copies_all,
         "SCALED": rule.scaled,
         "DROPOUT": rule.dropout,

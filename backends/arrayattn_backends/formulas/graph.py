@@ -190,7 +190,7 @@ class Formula:
 
     Without `softmax` the logit is zero and nothing is normalised: out_i = Σ_j gain·v_j.
 
-    A `tame` formula is one of ours. It promises that a hidden pair's gain and derivatives are
+    A `built_in` formula is one of ours. It promises that a hidden pair's gain and derivatives are
     finite, that `exp` gets nothing above zero, `log` nothing but positive numbers and `log1p`
     nothing below zero, and that no quotient that it uses has a zero or infinite divisor.
     """
@@ -200,7 +200,7 @@ class Formula:
     logit: Node
     gain: Node | None = None
     softmax: bool = True
-    tame: bool = False
+    built_in: bool = False
 
     @cached_property
     def leaves(self) -> frozenset[Node]:
@@ -211,7 +211,7 @@ class Formula:
         """The same in every process for formulas that compute the same way, whatever the names."""
         place = {node: index for index, node in enumerate(self._nodes)}
         steps = [(x.op, x.type, x.scope, x.value, [place[a] for a in x.args]) for x in self._nodes]
-        outputs = (place[self.logit], self.gain and place[self.gain], self.softmax, self.tame)
+        outputs = (place[self.logit], self.gain and place[self.gain], self.softmax, self.built_in)
         text = repr((steps, outputs, [x[1:] for x in self.operands]))
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 

@@ -1,10 +1,11 @@
 """What a kernel computes for a formula, and how often: once a head, query, key, lag or pair.
 
-The engine turns a logit into SHARE, its weight under the softmax. SHARE is zero for a hidden pair,
-and without a softmax one for any other. Going back, the engine also provides FLOW, the cotangent's
-product with the pair's value, and MEAN, its product with the output less the cotangent of the
-log-sum-exp (zero without a softmax). Dropout multiplies FLOW on the way in, and `weight` on the way
-out. Everything is linear in SHARE, so the division by the softmax's total may go to FLOW and MEAN.
+The engine turns a logit into PROBABILITY, its value under the softmax. That is zero for a hidden
+pair, and without a softmax one for any other. Going back, the engine also provides D_WEIGHT, the
+cotangent's product with the pair's value, and MEAN, its product with the output less the cotangent
+of the log-sum-exp (zero without a softmax). Dropout multiplies D_WEIGHT on the way in, and `weight`
+on the way out. Everything is linear in PROBABILITY, so the division by the softmax's total may go
+to D_WEIGHT and MEAN.
 """
 
 from dataclasses import dataclass
@@ -29,7 +30,9 @@ from arrayattn_backends.formulas.graph import (
     rewritten,
 )
 
-SHARE, FLOW, MEAN = (leaf(name, "float", "pair") for name in ("share", "flow", "mean"))
+PROBABILITY, D_WEIGHT, MEAN = (
+    leaf(name, "float", "pair") for name in ("probability", "d_weight", "mean")
+)
 VISIBLE = leaf("visible", "bool", "pair")  # by the masks; only a plan for autodiff reads it
 
 _CHEAP = ("add", "subtract", "multiply", "multiply_add", "negative", "abs", "nonnegative", "where")
@@ -39,12 +42,12 @@ _CHEAP = ("add", "subtract", "multiply", "multiply_add", "negative", "abs", "non
 class Plan:
     """A formula's outputs, as graphs of plain operations.
 
-    The logit may be anything at a hidden pair. The other outputs are zero wherever SHARE is.
+    The logit may be anything at a hidden pair. The other outputs are zero wherever PROBABILITY is.
     """
 
     formula: Formula
     logit: Node
-    weight: Node  # SHARE times the gain
+    weight: Node  # PROBABILITY times the gain
     d_dot: Node | None  # None going forward, and if q, k and omega need no gradient
     # By leaf: an operand, QUERY_NORM2, KEY_NORM2 or TIME_LAG. The engine sums each over the pairs
     # that share the leaf's value. A leaf that is missing has a gradient of zero.
@@ -88,41 +91,41 @@ def plan(formula: Formula, wanted: frozenset[str] = frozenset(), traced: bool = 
     Every plan of a formula has the same graph for the logit. A `traced` one is the exception: a
     library's own autodiff will differentiate it.
     """
-    live = apply("not_equal", SHARE, ZERO)
+    live = apply("not_equal", PROBABILITY, ZERO)
 
     def guarded(x: Node) -> Node:
-        return (
-            x if formula.tame or _is_multiple_of_share(x, safe) else apply("where", live, x, ZERO)
-        )
+        if formula.built_in or _is_multiple_of_probability(x, safe):
+            return x
+        return apply("where", live, x, ZERO)
 
-    safe = {SHARE}
+    safe = {PROBABILITY}
     gain = None if formula.gain is None else guarded(formula.gain)
-    pulled = FLOW if gain is None else times(gain, FLOW)
-    d_logit = times(SHARE, apply("subtract", pulled, MEAN))
+    pulled = D_WEIGHT if gain is None else times(gain, D_WEIGHT)
+    d_logit = times(PROBABILITY, apply("subtract", pulled, MEAN))
     seeds = [(formula.logit, d_logit)] if formula.softmax else []
     if formula.gain is not None:
-        seeds.append((formula.gain, times(SHARE, FLOW)))
+        seeds.append((formula.gain, times(PROBABILITY, D_WEIGHT)))
     safe.update(seed for _, seed in seeds)
 
     leaves = _wanted_leaves(formula, wanted)
     found = gradients(seeds, leaves)
     logit = formula.logit
-    if traced and not formula.tame:
+    if traced and not formula.built_in:
         counts = apply("logical_and", VISIBLE, apply("not_equal", logit, MINUS_INFINITY))
         logit = apply("where", counts, logit, MINUS_INFINITY)
     present = [x for x in leaves if x in found or x is DOT]
-    outputs = [logit, SHARE if gain is None else times(SHARE, gain)]
+    outputs = [logit, PROBABILITY if gain is None else times(PROBABILITY, gain)]
     outputs += [guarded(found.get(x, ZERO)) for x in present]
     if traced:
-        # Apart, since the logit is computed before SHARE, on which the others' branches depend.
+        # Apart, since the logit comes before PROBABILITY, on which the others' branches depend.
         outputs = shielded(outputs[:1]) + shielded(outputs[1:])
     logit, weight, *values = map(rewritten(outputs, plain).__getitem__, outputs)
     by_leaf = dict(zip(present, values, strict=True))
     return Plan(formula, logit, weight, by_leaf.pop(DOT, None), by_leaf)
 
 
-def _is_multiple_of_share(x: Node, safe: set[Node]) -> bool:
-    """Whether x is surely zero where SHARE is."""
+def _is_multiple_of_probability(x: Node, safe: set[Node]) -> bool:
+    """Whether x is surely zero where PROBABILITY is."""
     return x in safe or (x.op == "negative" and x.args[0] in safe)
 
 

@@ -52,9 +52,9 @@ def read_leaf(number: int) -> Node:
     return leaf("read", "float", "like_v", number)
 
 
-def flow_leaf(role: Role, term: Node) -> Node:
+def d_term_leaf(role: Role, term: Node) -> Node:
     """The gradient that the engine gives a term."""
-    return leaf("flow", "float", term.scope if term.scope in AXES else "token", role)
+    return leaf("d_term", "float", term.scope if term.scope in AXES else "token", role)
 
 
 def series_terms(x: Node, basis: Basis) -> tuple[list[Node], list[Node]]:
@@ -112,7 +112,7 @@ class StepPlan:
     d_reads: dict[int, Node]  # by the read's number; empty going forward
     # By operand leaf. The engine sums a "head" operand's over the tokens. A missing one is zero.
     gradients: dict[Node, Node]
-    flows: dict[Role, Node]  # the leaves of the terms whose gradients are needed
+    d_terms: dict[Role, Node]  # the leaves of the terms whose gradients are needed
     needs_reads: bool  # whether the gradients depend on what was read
 
     @cached_property
@@ -133,7 +133,7 @@ def step_plan(
     A library's own autodiff will differentiate a `traced` one.
     """
     reads = [read_leaf(x.number) for x in formula.terms if x.name in ("before", "after")]
-    flows = {role: flow_leaf(role, term) for role, term in formula.terms.items()}
+    d_terms = {role: d_term_leaf(role, term) for role, term in formula.terms.items()}
     leaves, found = [], {}
     if wanted is not None:
         leaves = [
@@ -142,7 +142,7 @@ def step_plan(
             if x.op == "operand" and x.type == "float"
             if formula.operands[x.value].name in wanted
         ]
-        seeds = [(formula.terms[role], flow) for role, flow in flows.items()]
+        seeds = [(formula.terms[role], d_term) for role, d_term in d_terms.items()]
         found = gradients([(formula.output, COTANGENT), *seeds], {*leaves, *reads})
         found = dict.fromkeys(reads, ZERO) | found
 
@@ -160,9 +160,9 @@ def step_plan(
     d_reads = {x.value: gradient for x, gradient in finished_at(reads).items()}
     by_operand = finished_at(leaves)
     used = set(in_order(by_operand.values()))
-    flows = {role: flow for role, flow in flows.items() if flow in used}
+    d_terms = {role: d_term for role, d_term in d_terms.items() if d_term in used}
     needs_reads = not set(reads).isdisjoint([*used, *in_order(d_reads.values())])
-    return StepPlan(terms, finished([formula.output])[0], d_reads, by_operand, flows, needs_reads)
+    return StepPlan(terms, finished([formula.output])[0], d_reads, by_operand, d_terms, needs_reads)
 
 
 def _broadcasting(node: Node, args: list[Node]) -> Node | None:

@@ -8,8 +8,8 @@ inputs and hands over its results, so the kernel decides where everything lives:
 - `query`, `key` and `lag` do the same, and read `query_norm2()`, `key_norm2()` or `offset()`.
 - `logit` reads `dot()`, `time_lag()`, pair operands, `query_float(slot)`, `lag_int(slot)` and so
   on. It calls `keep(n, x)`, and returns the logit.
-- `weight` also reads `kept(n)` and `share()`, and returns the weight.
-- `pull` also reads `flow()` and `mean()`, and calls `set_weight(x)`, `set_d_dot(x)`,
+- `weight` also reads `kept(n)` and `probability()`, and returns the weight.
+- `pull` also reads `d_weight()` and `mean()`, and calls `set_weight(x)`, `set_d_dot(x)`,
   `add_head(n, x)` and so on.
 
 Gradient n is the nth of `Plan.gradients`, and is computed only if `at.wants(n)`. Its leaf picks the
@@ -18,8 +18,8 @@ method: `add_head`, `add_query`, `add_key`, `add_lag`, `add_pair` or `add_time_l
 
 The kernel defines `At::Float` and `At::Int`, scalars or vectors with + − * and a constructor from a
 literal; `RULE_FUNCTION`, the functions' qualifiers; `RULE_CONTEXT`, a reference to `At`;
-`RULE_INFINITY` and `RULE_NAN`; and each of `graph.OPERATIONS` in the namespace `op`. A tame formula
-takes exp, log, log1p and divide from the namespace `tame`.
+`RULE_INFINITY` and `RULE_NAN`; and each of `graph.OPERATIONS` in the namespace `op`. A built-in
+formula takes exp, log, log1p and divide from the namespace `unchecked`.
 
 Both passes must get the same bits for a logit. So its products go through `op::multiply`, which no
 compiler may fuse with a sum, or `op::multiply_add`. Only gradients use `*` on floats.
@@ -37,7 +37,7 @@ from arrayattn_backends.formulas.graph import ACROSS, AXES, HOISTED_SCOPES, TIME
 from arrayattn_backends.formulas.plan import Plan
 
 _OPERATORS = {"add": "+", "subtract": "-", "multiply": "*"}
-_TAME = ("exp", "log", "log1p", "divide")
+_UNCHECKED = ("exp", "log", "log1p", "divide")
 _LONGEST_INLINED = 48
 
 
@@ -78,7 +78,7 @@ def run_source(inputs: Sequence[Node], outputs: Sequence[Node], name: str) -> st
         for n, x in enumerate(inputs)
     }
     results = [(x, stored(x, n)) for n, x in enumerate(outputs, len(inputs))]
-    lines = _Statements(tame=True, float64=True).function("void", "run", results, known)
+    lines = _Statements(built_in=True, float64=True).function("void", "run", results, known)
     return f"struct {name} {{\n{textwrap.indent(chr(10).join(lines), '    ')}\n}};\n"
 
 
@@ -109,7 +109,7 @@ def token_source(results: Sequence[TokenResult], known: dict[Node, str]) -> list
 
     `known` has an expression for each leaf. That of a vector is for its item n.
     """
-    writer, lines = _Statements(tame=False, float64=False), []
+    writer, lines = _Statements(built_in=False, float64=False), []
     text: dict[Node, str] = {}
     # The loads come first, so that they are in flight together.
     for node in sorted(in_order([x.node for x in results], known), key=lambda x: x not in known):
@@ -161,8 +161,8 @@ def _sizes(plan: Plan) -> list[str]:
 class _Statements:
     """`exact` holds the nodes whose products no compiler may fuse with a sum."""
 
-    def __init__(self, tame: bool, float64: bool, exact: Container[Node] = ()) -> None:
-        self.tame, self.float64, self.exact = tame, float64, exact
+    def __init__(self, built_in: bool, float64: bool, exact: Container[Node] = ()) -> None:
+        self.built_in, self.float64, self.exact = built_in, float64, exact
 
     def function(
         self,
@@ -203,7 +203,7 @@ class _Statements:
             return f"({args[0]} {_OPERATORS[node.op]} {args[1]})"
         if node.op == "negative":
             return f"(-{args[0]})"
-        space = "tame" if self.tame and node.op in _TAME else "op"
+        space = "unchecked" if self.built_in and node.op in _UNCHECKED else "op"
         return f"{space}::{node.op}({', '.join(map(_bare, args))})"
 
     def _literal(self, value: bool | int | float) -> str:
@@ -222,7 +222,7 @@ class _Statements:
 
 class _Writer(_Statements):
     def __init__(self, plan: Plan, float64: bool) -> None:
-        super().__init__(plan.formula.tame, float64, set(in_order([plan.logit, plan.weight])))
+        super().__init__(plan.formula.built_in, float64, set(in_order([plan.logit, plan.weight])))
         self.plan = plan
         self.slots = {scope: slots(terms) for scope, terms in plan.terms.items()}
 

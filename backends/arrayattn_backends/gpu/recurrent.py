@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from arrayattn_backends.formulas.recurrence import DECAY
 from arrayattn_backends.gpu.declarations import members
-from arrayattn_backends.gpu.rules import RuleStages, RuleVariant, rule_stages
+from arrayattn_backends.gpu.rules import RuleStages, StateRuleVariant, rule_stages
 from arrayattn_backends.gpu.stages import ROWS, STRIP, THREADS, Stage, steps
 from arrayattn_backends.problems import Array, Gradients, Recurrent, StateCotangents
 
@@ -43,14 +43,18 @@ def _padded(width: int) -> int:
     return 32 * math.ceil(width / 32)
 
 
-def variant_of(problem: Recurrent, dtype_name: Callable[[Array], str], place: str) -> RuleVariant:
+def variant_of(
+    problem: Recurrent, dtype_name: Callable[[Array], str], place: str
+) -> StateRuleVariant:
     names = [dtype_name(x) for x in (*problem[:3], *problem.operands)]
     storage = tuple({"float32": "float", "bool": "bool"}.get(x, "Data") for x in names)
     widths = _padded(problem.k.shape[3]), _padded(problem.v.shape[3])
-    return RuleVariant(problem.formula, names[0], storage, *widths, place)
+    return StateRuleVariant(problem.formula, names[0], storage, *widths, place)
 
 
-def refusal(problem: Recurrent, variant: RuleVariant, kernels: str, most_blocks: int) -> str | None:
+def refusal(
+    problem: Recurrent, variant: StateRuleVariant, kernels: str, most_blocks: int
+) -> str | None:
     (batch, _, tokens, width), value_width = problem.k.shape, problem.v.shape[3]
     if variant.dtype not in DTYPES:
         return f"the {kernels} kernels take {', '.join(DTYPES)}, not {variant.dtype}"
@@ -65,7 +69,7 @@ def refusal(problem: Recurrent, variant: RuleVariant, kernels: str, most_blocks:
     return None
 
 
-def _span(variant: RuleVariant, width: int) -> int:
+def _span(variant: StateRuleVariant, width: int) -> int:
     """The tokens of a chunk. Many more writes than features would erase a state by cancelling."""
     stages = rule_stages(variant, None)
     return (min(max(2 * width, 8), ROWS) if stages.has_feedback else ROWS) // stages.slots or 1
@@ -74,7 +78,7 @@ def _span(variant: RuleVariant, width: int) -> int:
 class Launches:
     """One pass over a problem. Its `values` are the numbers and arrays that stages take by name."""
 
-    def __init__(self, device: Device, problem: Recurrent, variant: RuleVariant) -> None:
+    def __init__(self, device: Device, problem: Recurrent, variant: StateRuleVariant) -> None:
         self.device, self.problem, self.variant = device, problem, variant
         self.stages = stages = rule_stages(variant, None)
         self.steps = steps(variant.width, variant.value_width, variant.dtype == "float32")
@@ -141,7 +145,7 @@ class Launches:
 
         self._drop("faded_keys", "faded_readers", "solved_feedback", "pairs")
         values |= {"d_states": values["states"], "d_written": values["written"]} | forward
-        values["d_values"], wants_decay = values["d_written"], DECAY in stages.plan.flows
+        values["d_values"], wants_decay = values["d_written"], DECAY in stages.plan.d_terms
         shapes = {"d_keys": self.like_k, "d_readers": self.like_k}
         shapes |= {"d_decays": self.like_k} if wants_decay else {}
         if stages.has_feedback:

@@ -31,7 +31,7 @@ _SCRATCH = "reads, d_keys, d_feedback, d_values, d_readers, d_decays, earlier_pe
 _ARGUMENTS = "const LOCAL Call& call, LOCAL Token& at"
 
 
-class RuleVariant(NamedTuple):
+class StateRuleVariant(NamedTuple):
     """All of a recurrent problem that decides the code. Every option is a flag that it reads."""
 
     formula: Recurrence
@@ -58,7 +58,7 @@ def _cell(name: str, slot: int) -> str:
 class RuleStages:
     """The forward's stages, or the backward's for the `wanted` operands."""
 
-    def __init__(self, variant: RuleVariant, wanted: frozenset[str] | None) -> None:
+    def __init__(self, variant: StateRuleVariant, wanted: frozenset[str] | None) -> None:
         self.variant, self.plan = variant, step_plan(variant.formula, wanted)
         self.readers = self.plan.numbers("before", "after")
         self.slots = max(len(self.readers), len(self.plan.numbers("key")), 1)
@@ -184,11 +184,11 @@ class RuleStages:
         return dict(zip(found, self._plain(found.values()), strict=True))
 
     def _plain(self, nodes: Iterable[Node]) -> list[Node]:
-        """With each series spelled out, and the decay's flow as pull.h gives it, by feature."""
+        """With each series spelled out, and the decay's gradient as pull.h gives it, by feature."""
 
         def change(node: Node, args: list[Node]) -> Node | None:
-            if node is self.plan.flows.get(DECAY) and node.scope != "like_k":
-                return apply("sum_like_k", leaf("flow", "float", "like_k", DECAY))
+            if node is self.plan.d_terms.get(DECAY) and node.scope != "like_k":
+                return apply("sum_like_k", leaf("d_term", "float", "like_k", DECAY))
             if node.op not in ("series", "series_slope"):
                 return None
             total = ZERO
@@ -259,7 +259,7 @@ class RuleStages:
     def _leaf(self, node: Node) -> str:
         if node.op == "width":
             return f"float({_WIDTHS[node.value]})"
-        if node.op == "flow":
+        if node.op == "d_term":
             role, is_read = node.value, node.value in self.readers
             name = "readers" if is_read else _ROWS[role.name]
             slot = self.readers.index(role) if is_read else role.number

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from arrayattn_backends.formulas.graph import TIME_LAG
 from arrayattn_backends.gpu import recurrent
-from arrayattn_backends.gpu.rules import RuleVariant
+from arrayattn_backends.gpu.rules import StateRuleVariant
 from arrayattn_backends.metal.factorised import Documents
 from arrayattn_backends.metal.launch import Launcher, Runtime
 from arrayattn_backends.metal.pairwise import Sweeps, dtype_name, term_count
@@ -53,7 +53,7 @@ class MetalKernel(UsualTraits):
     def __init__(self, runtime: Runtime) -> None:
         self.runtime, self.error = runtime, runtime.error
 
-    def variant(self, problem: Pairwise | Recurrent | Factorised) -> Variant | RuleVariant:
+    def variant(self, problem: Pairwise | Recurrent | Factorised) -> Variant | StateRuleVariant:
         if isinstance(problem, Recurrent):
             return _of_rule(problem)
         dtype, width = dtype_name(problem.q), _padded_width(problem)
@@ -127,7 +127,7 @@ class MetalKernel(UsualTraits):
         return Documents(launch, problem, _padded_width(problem)).backward(cotangent)
 
 
-def _of_rule(problem: Recurrent) -> RuleVariant:
+def _of_rule(problem: Recurrent) -> StateRuleVariant:
     return recurrent.variant_of(problem, dtype_name, "Metal")
 
 

@@ -268,7 +268,7 @@ def _rule_constants(planned: Plan) -> str:
         return sum(1 << n for n, name in enumerate(names) if name in scopes)
 
     return enum(
-        kTame=planned.formula.tame,
+        kBuiltIn=planned.formula.built_in,
         kSoftmax=planned.formula.softmax,
         kOfQueries=bits("head", "query", "time"),
         kOfKeys=bits("key", "time"),

@@ -16,7 +16,7 @@ from arrayattn_backends.problems import Array
 @lru_cache(maxsize=1024)
 def program(stage: Stage) -> Program:
     inputs, room = stage.inputs.replace("*", ""), f"float room[{stage.shared or 1}]"
-    arguments = stage.numbers, inputs, stage.outputs, stage.dtype, enum(kTame=False), room
+    arguments = stage.numbers, inputs, stage.outputs, stage.dtype, enum(kBuiltIn=False), room
     assembled = assemble("operations recurrent rule", *arguments, rule=stage.code)
     return dataclasses.replace(assembled, label=f"recurrent_{stage.name}")
 

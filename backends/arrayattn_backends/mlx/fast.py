@@ -25,7 +25,7 @@ def _only_adds_to_dot(formula: Formula) -> bool:
     node = formula.logit
     while node.op in ("add", "subtract") and not reads_dot(node.args[1]):
         node = node.args[0]
-    return node is DOT and formula.gain is None and formula.tame
+    return node is DOT and formula.gain is None and formula.built_in
 
 
 def _refusal(problem: Pairwise) -> str | None:

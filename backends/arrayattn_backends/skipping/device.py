@@ -73,7 +73,7 @@ class SearchCode(NamedTuple):
 @lru_cache(maxsize=512)
 def search_of(formula: Formula) -> Search | None:
     """The kind of search that the formula could gain from."""
-    is_rfa = formula.tame and formula.gain is not None  # whose far keys keep their share
+    is_rfa = formula.built_in and formula.gain is not None  # whose far keys keep their share
     flags = {
         x for x in formula.leaves if x.op == "operand" and formula.operands[x.value] in SPOILED
     }

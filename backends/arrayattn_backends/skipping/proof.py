@@ -28,7 +28,7 @@ from arrayattn_backends.formulas.graph import (
     constant,
     leaf,
 )
-from arrayattn_backends.formulas.plan import FLOW, MEAN, SHARE, plan
+from arrayattn_backends.formulas.plan import D_WEIGHT, MEAN, PROBABILITY, plan
 from arrayattn_backends.problems import Pairwise
 
 # What is read of a token. SCALE is the size of the problem's, and D_LSE zero if there is none.
@@ -48,14 +48,14 @@ _add, _times, _where = (partial(apply, op) for op in ("add", "multiply", "where"
 
 
 class Term(NamedTuple):
-    node: Node  # at a share of one
+    node: Node  # at a probability of one
     factors: tuple[str, ...]  # "lag", "scale", or whose norm
     results: tuple[str, ...] = ()  # the gradients that it adds to
 
 
 class Proof(NamedTuple):
     logit: Bound
-    sizes: tuple[Node, ...]  # of the terms, at a share of one
+    sizes: tuple[Node, ...]  # of the terms, at a probability of one
     is_nothing: Node  # all of them are exactly zero
     matters: Node  # some pair may have a term that is not under its floor
 
@@ -79,7 +79,7 @@ def may_choose_nothing(formula: Formula) -> bool:
 
 def forward_terms(formula: Formula) -> tuple[Term, ...]:
     """Of the output, and of the softmax's total."""
-    return (Term(plan(formula).weight, ("v",)), *[Term(SHARE, ())] * formula.softmax)
+    return (Term(plan(formula).weight, ("v",)), *[Term(PROBABILITY, ())] * formula.softmax)
 
 
 @lru_cache(maxsize=512)
@@ -149,7 +149,7 @@ def measures(softmax: bool, dtype: Any) -> dict[str, Node]:
     lost = constant(_WIDEST * float(np.finfo(dtype).tiny))
     norms = {name: apply("sqrt", spoiled_by(_add(x, lost), x)) for name, x in SQUARES.items()}
     mean = _add(_times(norms["cotangent"], norms.pop("out")), apply("abs", D_LSE))
-    # A row with no key has no share to give, and a spoiled one reaches all that it counts.
+    # A row with no key has no probability, and a spoiled one reaches all that it counts.
     lse = log_sum_exp(softmax)
     lse = _where(apply("equal", lse, MINUS_INFINITY), constant(math.inf), spoiled_by(lse, mean))
     return norms | {"q": _times(norms["q"], SCALE), "mean": mean, "lse": lse}
@@ -172,7 +172,7 @@ def proof(
 ) -> Proof:
     """Over SCALE, `floor_of` each term, and the `ends_of` MEASURES and of the formula's leaves.
 
-    Shares are taken under "lse". If q and k turn it reads TIME_LAG, with times or without.
+    Probabilities are taken under "lse". If q and k turn it reads TIME_LAG, with times or without.
     """
     ends = {name: ends_of(x) for name, x in MEASURES.items()}
     most = {name: _times(high, constant(1 + _NORM_SLACK)) for name, (_, high) in ends.items()}
@@ -181,9 +181,9 @@ def proof(
     # Its key or the time that it turns by spoils a token, as its value does.
     most["v"] = spoiled_by(most["v"], _add(most["k"], most["lag"]) if turns else most["k"])
 
-    sizes = {DOT: _times(most["q"], most["k"]), FLOW: _times(most["cotangent"], most["v"])}
+    sizes = {DOT: _times(most["q"], most["k"]), D_WEIGHT: _times(most["cotangent"], most["v"])}
     given = {x: (apply("negative", y), y) for x, y in (sizes | {MEAN: most["mean"]}).items()}
-    given[SHARE] = ONE, ONE
+    given[PROBABILITY] = ONE, ONE
     for x, name in ((QUERY_NORM2, "q"), (KEY_NORM2, "k")):
         least = _times(*[_times(ends[name][0], constant(1 - _NORM_SLACK))] * 2)
         is_lost = apply("less", least, constant(float(np.finfo(dtype).tiny) ** 0.5))
@@ -195,14 +195,14 @@ def proof(
         slack = 8 * float(np.finfo(dtype).eps)
         return apply("minimum", *(_times(x, constant(1 + y)) for y in (-slack, slack)))
 
-    share = apply("subtract", _unless_wild(logit, logit.high), lowered(ends["lse"][0]))
+    log_probability = apply("subtract", _unless_wild(logit, logit.high), lowered(ends["lse"][0]))
     totals, is_zero, is_faint = [], graph.TRUE, graph.TRUE
     for place, (term, bound) in enumerate(zip(terms, found, strict=True)):
         largest = apply("maximum", apply("abs", bound.low), apply("abs", bound.high))
         size = _unless_wild(bound, apply("log", largest))
         is_zero = apply("logical_and", is_zero, apply("equal", size, MINUS_INFINITY))
         totals.append(reduce(_add, (apply("log", most[name]) for name in term.factors), size))
-        size = _add(totals[-1], share)
+        size = _add(totals[-1], log_probability)
         is_under = apply("less", size, lowered(floor_of(place)))
         is_under = apply("logical_or", is_under, apply("equal", size, MINUS_INFINITY))
         is_faint = apply("logical_and", is_faint, is_under)

@@ -188,23 +188,23 @@ class Relevance:
             given[TIME_LAG] = given[OFFSET]
         return given | {proof.SCALE: abs(self.problem.scale)}
 
-    def _guess(self, terms: Terms, share: Callable[[Interval[Any]], Any]) -> Numbers:
+    def _guess(self, terms: Terms, log_probability: Callable[[Interval[Any]], Any]) -> Numbers:
         """(terms, lanes, rows): their sizes on the diagonal, or −∞ where that says nothing."""
         box, proven = self.boxes.diagonal(), self._proof(terms)
         outputs = (*proven.logit, proven.is_nothing, *proven.sizes)
         low, high, wild, is_nothing, *sizes = computed(outputs, self._leaves(box), self.dtype)
         found = np.empty((len(terms), self.grid.lanes, self.grid.rows))
         for guess, size in zip(found, sizes, strict=True):
-            guess[...] = size + share(Interval(low, high, wild))
+            guess[...] = size + log_probability(Interval(low, high, wild))
         return np.where(self.boxes.in_sight(box) & ~is_nothing & np.isfinite(found), found, -np.inf)
 
     def _forward_guess(self, terms: Terms) -> Numbers:
-        def share(logit: Interval[Any]) -> Numbers:
+        def log_probability(logit: Interval[Any]) -> Numbers:
             low, high = (np.where(logit.wild, np.nan, x).astype(np.float64) for x in logit[:2])
             return np.where(low > -np.inf, low, high - _PARTLY_HIDDEN_MARGIN)
 
         margin = _OUTPUT_MARGIN if self.formula.softmax else 2 * _OUTPUT_MARGIN
-        return self._guess(terms, share) - margin + self._per_pair(terms)
+        return self._guess(terms, log_probability) - margin + self._per_pair(terms)
 
     def _test(self, terms: Terms, floors: Numbers) -> Callable[[Box], Numbers]:
         """Whether a box may hold a pair with a term that is not under its floor."""

@@ -1,7 +1,7 @@
 // The interpreter's cheap operations. A bundle of rows goes through a run of them in registers.
 #pragma once
 
-#include "rule.h"
+#include "evaluator.h"
 
 #define ARRAYATTN_WHOLE_BUNDLE _Pragma("GCC unroll 24")
 
@@ -78,7 +78,7 @@ public:
             for (int i = 0; i < kRows; ++i) sums[i % 3] = i < 3 ? held_[i] : sums[i % 3] + held_[i];
             add_to(rows<kOneRow>(x.to)[0], sums[0] + sums[1] + sums[2]);
         } else if constexpr (kOp == kKeepLive) {
-            if (has_hidden_pairs()) change<kKeepWhere, kPacked>({kShares, 0}, {});
+            if (has_hidden_pairs()) change<kKeepWhere, kPacked>({kProbabilities, 0}, {});
         } else {
             change<kOp, kLayout>(x.from[0], x.from[1]);
         }
@@ -122,10 +122,11 @@ private:
     // Every gradient asks, and in most bundles the answer is no.
     ARRAYATTN_INLINE bool has_hidden_pairs() {
         if (!has_looked_) {
-            const Matrix<T> shares = rows<kPacked>({kShares, 0});
+            const Matrix<T> probabilities = rows<kPacked>({kProbabilities, 0});
             V live(1);
             ARRAYATTN_WHOLE_BUNDLE
-            for (int i = 0; i < kRows; ++i) live = rounded(unless_zero(load(shares[i]), live));
+            for (int i = 0; i < kRows; ++i)
+                live = rounded(unless_zero(load(probabilities[i]), live));
             has_looked_ = true, has_hidden_pairs_ = any_lane(live.raw == 0);
         }
         return has_hidden_pairs_;

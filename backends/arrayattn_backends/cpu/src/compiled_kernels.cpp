@@ -44,8 +44,8 @@ public:
     ARRAYATTN_INLINE V lag_float(int slot) const { return get(kLag, slot); }
     ARRAYATTN_INLINE V kept(int n) const { return get(kTemporaries, n); }
     ARRAYATTN_INLINE V dot() const { return get(kDots, 0); }
-    ARRAYATTN_INLINE V share() const { return get(kShares, 0); }
-    ARRAYATTN_INLINE V flow() const { return get(kFlows, 0); }
+    ARRAYATTN_INLINE V probability() const { return get(kProbabilities, 0); }
+    ARRAYATTN_INLINE V d_weight() const { return get(kDWeights, 0); }
     ARRAYATTN_INLINE V mean() const { return get(kMeans, 0); }
 
     ARRAYATTN_INLINE void set_float(int slot, V x) const { set(kStage, slot, x); }
@@ -68,11 +68,11 @@ public:
         if constexpr (kStage == kQueryStage) Formula::query(*this);
         if constexpr (kStage == kKeyStage) Formula::key(*this);
         if constexpr (kStage == kLagStage) Formula::lag(*this);
-        if constexpr (kStage == kLogit) set(kShares, 0, Formula::logit(*this));
+        if constexpr (kStage == kLogit) set(kProbabilities, 0, Formula::logit(*this));
         if constexpr (kStage == kWeight) set(kDots, 0, Formula::weight(*this));
         if constexpr (kStage == kPull) {
             Formula::pull(*this);
-            set(kDots, 0, weight_), set(kFlows, 0, d_dot_);
+            set(kDots, 0, weight_), set(kDWeights, 0, d_dot_);
         }
     }
     ARRAYATTN_INLINE void add_sums() const {
@@ -83,7 +83,7 @@ public:
     }
 
 private:
-    // The layouts that `Rule` never changes are spelled out, which saves registers.
+    // The layouts that `Evaluator` never changes are spelled out, which saves registers.
     static constexpr bool is_one_row(int bank) {
         return bank == kHead || bank == kMeans || (bank == kQuery && kStage != kQueryStage);
     }
@@ -93,7 +93,7 @@ private:
         if (bank == kHead) return slot * kLanes<T>;
         if (is_one_row(bank)) return slot * x.stride;
         if (bank == kLag && !is_table) return slot * kMostRows * kLanes<T> + i * x.step;
-        if (is_table || bank == kSums || bank == kDots || bank == kFlows) {
+        if (is_table || bank == kSums || bank == kDots || bank == kDWeights) {
             return slot * x.stride + i * x.step;
         }
         return (slot * kMostRows + i) * kLanes<T>;

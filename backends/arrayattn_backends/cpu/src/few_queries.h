@@ -187,7 +187,7 @@ private:
     void weigh(Index row, Index query) {
         const Index vectors = padded<T>(count_) / kLanes<T>;
         const Matrix<T> weights{scores_[row], kLanes<T>};
-        const Matrix<T> logits = program_.logit_is_dot ? weights : rule_.rows(kShares);
+        const Matrix<T> logits = program_.logit_is_dot ? weights : rule_.rows(kProbabilities);
         give(row, query);
         rule_.use(kDots, weights);
         if (!program_.logit_is_dot) rule_.run(kLogit, vectors);
@@ -195,10 +195,10 @@ private:
 
         const Vec<T> old_peak(peak_[row]);
         const Vec<T> peak(peak_[row] = reduce<Maximum>(highest(logits, vectors, old_peak)));
-        const Matrix<T> shares = program_.has_gain ? rule_.rows(kShares) : weights;
+        const Matrix<T> probabilities = program_.has_gain ? rule_.rows(kProbabilities) : weights;
         const T rescale = exp_of(old_peak - peak).raw[0];
         total_[row] =
-            total_[row] * rescale + reduce<Sum>(exponentiate(logits, vectors, peak, shares));
+            total_[row] * rescale + reduce<Sum>(exponentiate(logits, vectors, peak, probabilities));
         scale_row(out_[row], view_.value_width, rescale);
         if (program_.has_gain) rule_.run(kWeight, vectors);
         if (call_.dropout_rate) drop(query, weights.data);
@@ -263,7 +263,7 @@ private:
     bool* const spoiled_;
     View<T> view_;
     TurnedRuns<T> turned_;
-    Rule<T> rule_;
+    Evaluator<T> rule_;
     const Matrix<T> q_, out_, scores_;  // a row for each query of each head
     T* const copies_;
     const SplitTimes<T> key_times_;

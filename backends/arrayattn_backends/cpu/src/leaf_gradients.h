@@ -44,13 +44,13 @@ public:
         }
     }
 
-    static void clear_sums(const Rule<T>& rule) {
+    static void clear_sums(const Evaluator<T>& rule) {
         if (rule.program.gradient_count == 0) return;
         Matrix<T>{rule.slot(kSums), kBlock<T>}.clear(rule.program.gradient_count);
     }
 
     // Moves what the far field's rule found for the queries at `lane`.
-    void add_far(const Rule<T>& far, Index lane) const {
+    void add_far(const Evaluator<T>& far, Index lane) const {
         for (int n = 0; n < far.program.gradient_count; ++n) {
             const auto [scope, of] = far.program.gradients[n];
             for (const Leaf& x : *this) {
@@ -192,7 +192,7 @@ private:
     const Head<T>& head_;
     const PairwiseCall& call_;
     const Block<T>& block_;
-    const Rule<T>& rule_;
+    const Evaluator<T>& rule_;
     Leaf leaves_[kMostGradients];
     int count_ = 0;
 };

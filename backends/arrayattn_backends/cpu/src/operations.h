@@ -180,7 +180,7 @@ ARRAYATTN_INLINE Ints<T> remainder(Ints<T> x, Ints<T> y) {
 }  // namespace op
 
 // For our own formulas, which keep to part of each domain.
-namespace tame {
+namespace unchecked {
 
 template <class V>
 ARRAYATTN_INLINE V exp(V x) {
@@ -196,6 +196,6 @@ ARRAYATTN_INLINE V log1p(V x) {
 }
 using op::divide;
 
-}  // namespace tame
+}  // namespace unchecked
 }  // namespace
 }  // namespace arrayattn

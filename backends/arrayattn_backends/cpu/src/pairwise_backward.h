@@ -23,7 +23,7 @@ public:
           scores_(head_, block_, scratch),
           leaves_(head_, block_, scratch),
           d_out_(call_, scratch, kBlock<T>, call_.shape.value_width, kBlockOfQueries),
-          flows_(take_matrix<T>(scratch, kTileKeys, kBlock<T>)),
+          d_weights_(take_matrix<T>(scratch, kTileKeys, kBlock<T>)),
           out_(take_matrix<T>(scratch, kBlock<T>, head_.value_width)),
           d_q_(take_matrix<T>(scratch, kBlock<T>, head_.width)),
           d_q_columns_(take_matrix<T>(scratch, head_.width, kBlock<T>)),
@@ -144,68 +144,72 @@ private:
     }
 
     void pull_block() {
-        const bool needs_flows = needs_q_ || needs_k_ || leaves_.any;
+        const bool needs_d_weights = needs_q_ || needs_k_ || leaves_.any;
         d_q_columns_.clear(head_.width);
         leaves_.clear_sums(head_.rule);
-        scores_.for_each_far_logit([&](Rule<T>& far, Index lane, Vec<T> count, Vec<T> logit) {
+        scores_.for_each_far_logit([&](Evaluator<T>& far, Index lane, Vec<T> count, Vec<T> logit) {
             if (lane == 0) leaves_.clear_sums(far);
-            const Vec<T> share =
+            const Vec<T> probability =
                 weight_under(load(block_.peak + lane), logit) * load(per_total_ + lane);
-            Vec<T> flow(0);
-            store(far.slot(kShares), unless_zero(count, count * share));
-            far.use(kFlows, as_matrix(&flow)), far.use(kMeans, Matrix<T>{mean_ + lane, 0});
+            Vec<T> d_weight(0);
+            store(far.slot(kProbabilities), unless_zero(count, count * probability));
+            far.use(kDWeights, as_matrix(&d_weight)), far.use(kMeans, Matrix<T>{mean_ + lane, 0});
             far.run(kPull, 1);
             leaves_.add_far(far, lane);
         });
         block_.for_each_tile([&](const Tile& tile) {
-            if (needs_flows) block_.products.dots(tile, head_.v, d_out_, flows_);
+            if (needs_d_weights) block_.products.dots(tile, head_.v, d_out_, d_weights_);
             scores_.start_tile(tile);
             for (Index lane = tile.first_lane; lane < tile.end_lane; lane += kLanes<T>)
                 pull(tile, lane);
-            block_.scale_late(tile, flows_);
+            block_.scale_late(tile, d_weights_);
             if (needs_v_)
                 add_to_keys(tile, d_v_, head_.v, block_.scores, d_out_, call_.rotate_values);
-            if (needs_k_) add_to_keys(tile, d_k_, head_.k, flows_, block_.q, true);
-            if (needs_q_) block_.products.sum_over_keys(tile, flows_, head_.k, d_q_columns_);
+            if (needs_k_) add_to_keys(tile, d_k_, head_.k, d_weights_, block_.q, true);
+            if (needs_q_) block_.products.sum_over_keys(tile, d_weights_, head_.k, d_q_columns_);
         });
     }
 
-    // Turns dots into weights, and flows into the dots' gradients, for the queries at `lane`.
+    // Turns dots into weights, and d_weights into the dots' gradients, for the queries at `lane`.
     ARRAYATTN_LOOP void pull(const Tile& tile, Index lane) {
-        Rule<T>& rule = head_.rule;
+        Evaluator<T>& rule = head_.rule;
         head_.fetcher.step();
-        const Matrix<T> logits = scores_.logits(tile, lane), shares = rule.rows(kShares);
+        const Matrix<T> logits = scores_.logits(tile, lane);
+        const Matrix<T> probabilities = rule.rows(kProbabilities);
         const Vec<T> peak = load(block_.peak + lane), per_total = load(per_total_ + lane);
-        const Matrix<T> weights = block_.scores.from(0, lane), flows = flows_.from(0, lane);
+        const Matrix<T> weights = block_.scores.from(0, lane), d_weights = d_weights_.from(0, lane);
         if (has_spoiled_rows_) {
-            share_with_care(tile, lane, logits, shares, flows);
+            normalise_with_care(tile, lane, logits, probabilities, d_weights);
         } else {
             sweep<Wide<T>>(0, tile.keys(), [&](auto v, Index i) {
                 using V = decltype(v);
-                shares.set(i, 0, weight_under(peak, logits.template get<V>(i)) * V(per_total));
+                const V weight = weight_under(peak, logits.template get<V>(i));
+                probabilities.set(i, 0, weight * V(per_total));
             });
         }
-        if (call_.dropout_rate) scores_.drop(tile, lane, flows, kept_);
-        rule.use(kFlows, flows), rule.use(kMeans, Matrix<T>{mean_ + lane, 0});
+        if (call_.dropout_rate) scores_.drop(tile, lane, d_weights, kept_);
+        rule.use(kDWeights, d_weights), rule.use(kMeans, Matrix<T>{mean_ + lane, 0});
         rule.run(kPull, tile.keys());
-        if (has_spoiled_rows_ && !call_.program->softmax) spoil_weights(tile, lane, weights, flows);
+        if (has_spoiled_rows_ && !call_.program->softmax)
+            spoil_weights(tile, lane, weights, d_weights);
         for (Index i = 0; call_.dropout_rate && i < tile.keys(); ++i) {
             store(weights[i], load(weights[i]) * kept_[i]);
         }
         if (leaves_.any) leaves_.add_column(tile, lane);
     }
 
-    __attribute__((noinline)) void share_with_care(const Tile& tile, Index lane, Matrix<T> logits,
-                                                   Matrix<T> shares, Matrix<T> flows) const {
+    __attribute__((noinline)) void normalise_with_care(const Tile& tile, Index lane,
+                                                       Matrix<T> logits, Matrix<T> probabilities,
+                                                       Matrix<T> d_weights) const {
         const Vec<T> peak = load(block_.peak + lane), per_total = load(per_total_ + lane);
         for (Index i = 0; i < tile.keys(); ++i) {
             const Vec<T> logit = load(logits[i]);
-            store(shares[i], weight_under(peak, logit) * per_total);
+            store(probabilities[i], weight_under(peak, logit) * per_total);
             for (Index l = 0; l < kLanes<T>; ++l) {
                 if (rows_[lane + l] == Row::kSound) continue;
                 const bool counts = rows_[lane + l] == Row::kSpoiled && logit.raw[l] != -kInfinity;
-                shares[i][l] = !counts ? 0 : call_.program->softmax ? kNan : 1;
-                flows[i][l] = counts ? kNan : 0;
+                probabilities[i][l] = !counts ? 0 : call_.program->softmax ? kNan : 1;
+                d_weights[i][l] = counts ? kNan : 0;
             }
         }
     }
@@ -293,7 +297,7 @@ private:
     Scores<T> scores_;
     LeafGradients<T> leaves_;
     const Tokens<T> d_out_;
-    const Matrix<T> flows_, out_, d_q_, d_q_columns_, d_k_, d_v_;
+    const Matrix<T> d_weights_, out_, d_q_, d_q_columns_, d_k_, d_v_;
     OmegaGradient<T> d_omega_;
     alignas(64) T per_total_[kBlock<T>], mean_[kBlock<T>];
     Vec<T> kept_[kTileKeys];

@@ -55,7 +55,7 @@ public:
     // The query in a lane. Spare lanes repeat the last one, and see no key.
     Index query(Index lane) const { return begin + smaller(lane, count - 1); }
 
-    void hoist(Rule<T>& rule) const {
+    void hoist(Evaluator<T>& rule) const {
         rule.hoist_tokens(kQuery, rule.own(kQuery), count, norm2,
                           [&](Index i) { return begin + i; });
     }

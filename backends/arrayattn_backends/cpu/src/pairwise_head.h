@@ -17,7 +17,7 @@ class Head : public View<T> {
 public:
     using View<T>::call, View<T>::begin, View<T>::end;
 
-    Rule<T> rule;
+    Evaluator<T> rule;
 
     // For query begin + i: its first key, its number of keys, and its number of far keys.
     Word<T>*const first_key, *const key_count;

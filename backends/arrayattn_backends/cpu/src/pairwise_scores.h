@@ -14,15 +14,16 @@ ARRAYATTN_LOOP Vec<T> highest(Matrix<T> logits, Index rows, Vec<T> peak) {
     return peak;
 }
 
-// Gives the sum of the shares.
+// Gives the sum of the probabilities.
 template <class T>
-ARRAYATTN_LOOP Vec<T> exponentiate(Matrix<T> logits, Index rows, Vec<T> peak, Matrix<T> shares) {
+ARRAYATTN_LOOP Vec<T> exponentiate(Matrix<T> logits, Index rows, Vec<T> peak,
+                                   Matrix<T> probabilities) {
     Vec<T> total(0);
     sweep<Wide<T>>(0, rows, [&](auto v, Index i) {
         using V = decltype(v);
-        const V share = exp_of(logits.template get<V>(i) - V(peak));
-        total = total + fold<Sum>(share);
-        shares.set(i, 0, share);
+        const V probability = exp_of(logits.template get<V>(i) - V(peak));
+        total = total + fold<Sum>(probability);
+        probabilities.set(i, 0, probability);
     });
     return total;
 }
@@ -56,7 +57,7 @@ public:
         for (Index lane = 0; lane < block_.lanes; lane += kLanes<T>) {
             store(block_.peak + lane, Vec<T>(peak)), store(block_.total + lane, Vec<T>(total));
         }
-        for_each_far_logit([&](Rule<T>&, Index lane, Vec<T> count, Vec<T> logit) {
+        for_each_far_logit([&](Evaluator<T>&, Index lane, Vec<T> count, Vec<T> logit) {
             store(block_.peak + lane, select(Vec<T>(0) < count, logit, Vec<T>(kLowest<T>)));
             store(block_.total + lane, count);
         });
@@ -82,7 +83,7 @@ public:
             far_.run(kLogit, 1);
             const T* const counts = head_.far_count + (block_.begin - head_.begin) + lane;
             use(far_, lane, load_first(counts, 1, block_.count - lane, T(0)),
-                load(far_.slot(kShares)));
+                load(far_.slot(kProbabilities)));
         }
     }
 
@@ -116,7 +117,8 @@ public:
         if (rule_.has_terms(kLag)) give_lags(tile, lane);
         if (program_.reads_time_lag) give_time_lags(tile, lane);
         if (has_pair_operands_) give_pair_operands(tile, lane);
-        if (!program_.logit_is_dot) rule_.run(kLogit, tile.keys()), found = rule_.rows(kShares);
+        if (!program_.logit_is_dot)
+            rule_.run(kLogit, tile.keys()), found = rule_.rows(kProbabilities);
         block_.hide(tile, lane, found);
         return found;
     }
@@ -145,8 +147,8 @@ private:
         const Vec<T> old_peak = load(block_.peak + lane),
                      peak = highest(found, tile.keys(), old_peak);
         const Vec<T> rescale = exp_of(old_peak - peak);
-        const Matrix<T> shares = program_.has_gain ? rule_.rows(kShares) : weights;
-        const Vec<T> total = exponentiate(found, tile.keys(), peak, shares);
+        const Matrix<T> probabilities = program_.has_gain ? rule_.rows(kProbabilities) : weights;
+        const Vec<T> total = exponentiate(found, tile.keys(), peak, probabilities);
         store(block_.peak + lane, peak);
         store(block_.rescale + lane, rescale);
         store(block_.total + lane, load(block_.total + lane) * rescale + total);
@@ -242,9 +244,9 @@ private:
 
     Head<T>& head_;
     Block<T>& block_;
-    Rule<T>& rule_;
+    Evaluator<T>& rule_;
     const Program& program_;
-    Rule<T> far_;
+    Evaluator<T> far_;
     bool has_pair_operands_ = false;
 };
 

@@ -1,9 +1,9 @@
 // One piece of a pairwise call: where its tokens stand, and where its arrays are.
 #pragma once
 
+#include "evaluator.h"
 #include "fetcher.h"
 #include "rotation.h"
-#include "rule.h"
 
 namespace arrayattn {
 namespace {

@@ -22,12 +22,12 @@ enum BankName {
     kConstants = kLag + 1,
     kPassing,  // temporaries within a run of cheap operations, which need only a bundle of rows
     kTemporaries,
-    kGiven,      // slot 0 is the width, a squared norm, the offset or the time lag; then operands
-    kGradients,  // one for each pair
-    kSums,       // gradients summed over the rows
-    kDots,       // which become the weights
-    kShares,     // which were the logits
-    kFlows,      // which become the dots' gradients
+    kGiven,          // slot 0 is the width, a squared norm, the offset or time lag; then operands
+    kGradients,      // one for each pair
+    kSums,           // gradients summed over the rows
+    kDots,           // which become the weights
+    kProbabilities,  // which were the logits
+    kDWeights,       // which become the dots' gradients
     kMeans,
     kBanks
 };
@@ -55,7 +55,7 @@ struct Place {
     int bank, slot;
 };
 
-// How `Rule` usually lays out a bank's rows.
+// How `Evaluator` usually lays out a bank's rows.
 enum Layout { kOneBundle, kPacked, kOneRow, kSliding, kInTile, kAny, kLayouts };
 constexpr int kEndOfRun = int(kFloor) * kLayouts;
 

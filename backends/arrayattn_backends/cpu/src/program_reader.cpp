@@ -15,15 +15,15 @@ constexpr unsigned banks(Names... names) {
 unsigned readable(int stage) {
     const unsigned always = banks(kHead, kConstants, kTemporaries, kGiven);
     if (stage < kLogit) return always | banks(stage);
-    const unsigned of_pairs = always | banks(kQuery, kKey, kLag, kDots, kShares);
-    return stage == kPull ? of_pairs | banks(kFlows, kMeans) : of_pairs;
+    const unsigned of_pairs = always | banks(kQuery, kKey, kLag, kDots, kProbabilities);
+    return stage == kPull ? of_pairs | banks(kDWeights, kMeans) : of_pairs;
 }
 
 unsigned writable(int stage) {
     if (stage < kLogit) return banks(kTemporaries, stage);
-    if (stage == kLogit) return banks(kTemporaries, kShares);
+    if (stage == kLogit) return banks(kTemporaries, kProbabilities);
     if (stage == kWeight) return banks(kTemporaries, kDots);
-    return banks(kTemporaries, kDots, kFlows, kGradients, kSums);
+    return banks(kTemporaries, kDots, kDWeights, kGradients, kSums);
 }
 
 Layout layout_of(int bank, int stage) {
@@ -31,7 +31,7 @@ Layout layout_of(int bank, int stage) {
     if (bank == kPassing) return kOneBundle;
     if (bank == kLag) return kSliding;
     if (banks(kHead, kQuery, kConstants, kSums, kMeans) >> bank & 1) return kOneRow;
-    return banks(kDots, kFlows) >> bank & 1 ? kInTile : kPacked;
+    return banks(kDots, kDWeights) >> bank & 1 ? kInTile : kPacked;
 }
 
 int arity(Op op) {
@@ -162,7 +162,7 @@ Instruction InstructionReader::read_instruction(int stage, const Banks& own) {
     }
     const Layout layout = layout_of((writes ? x.to : x.from[0]).bank, stage);
     if (is_cheap) x.label = int(x.op) * kLayouts + layout;
-    require(x.op != kKeepLive || own.floats[kShares], "uses a bank that its stage lacks");
+    require(x.op != kKeepLive || own.floats[kProbabilities], "uses a bank that its stage lacks");
     return x;
 }
 

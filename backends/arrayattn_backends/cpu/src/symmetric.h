@@ -29,7 +29,7 @@ public:
         columns_ = take_columns(scratch, keys_.stride), weights_ = take_columns(scratch, lanes_);
         peak_ = take<T>(scratch, 2 * lanes_), total_ = peak_ + lanes_;
         if (call.cotangent.data)
-            d_out_ = take_rows(scratch), flows_ = take_columns(scratch, lanes_);
+            d_out_ = take_rows(scratch), d_weights_ = take_columns(scratch, lanes_);
         is_usable_ = read(call.v, values_);
     }
 
@@ -65,11 +65,11 @@ public:
         }
         if (!has_usable_totals() || !find_logits(call)) return false;
         transpose(d_out_, lanes_, d_out_.stride, columns_);
-        multiply(flows_, plain(values_), columns_, length_, features_, lanes_);
-        flows_.from(length_).clear(lanes_ - length_);
+        multiply(d_weights_, plain(values_), columns_, length_, features_, lanes_);
+        d_weights_.from(length_).clear(lanes_ - length_);
         for (Index lane = 0; lane < lanes_; lane += kLanes<T>) pull(lane);
-        add_mirror_image(flows_);
-        sum_over_tokens(plain(flows_), keys_);
+        add_mirror_image(d_weights_);
+        sum_over_tokens(plain(d_weights_), keys_);
         write(call.d_k, Always<T>{T(call.scale)}, 0);
         sum_over_tokens(plain(weights_), d_out_);
         write(call.d_v, Always<T>{1}, adds ? length_ : 0);
@@ -121,10 +121,10 @@ private:
         return true;
     }
 
-    // Logits become weights, and flows the logits' gradients. The mean comes from these very
+    // Logits become weights, and d_weights the logits' gradients. The mean comes from these very
     // numbers, so that a query's gradients add up to zero.
     ARRAYATTN_LOOP void pull(Index lane) const {
-        const Matrix<T> weights = weights_.from(0, lane), flows = flows_.from(0, lane);
+        const Matrix<T> weights = weights_.from(0, lane), d_weights = d_weights_.from(0, lane);
         const Vec<T> peak = load(peak_ + lane), per_total = reciprocal(load(total_ + lane));
         const Index keys = length_;
         Vec<T> mean(0);
@@ -132,10 +132,10 @@ private:
             using V = decltype(v);
             const V weight = weight_under(peak, weights.template get<V>(i)) * V(per_total);
             weights.set(i, 0, weight);
-            mean = mean + fold<Sum>(weight * flows.template get<V>(i));
+            mean = mean + fold<Sum>(weight * d_weights.template get<V>(i));
         });
         for (Index i = 0; i < keys; ++i)
-            store(flows[i], load(weights[i]) * (load(flows[i]) - mean));
+            store(d_weights[i], load(weights[i]) * (load(d_weights[i]) - mean));
     }
 
     ARRAYATTN_LOOP void add_mirror_image(Matrix<T> x) const {
@@ -169,7 +169,7 @@ private:
     }
 
     const Index length_, features_, lanes_;
-    Matrix<T> keys_{}, values_{}, d_out_{}, sums_{}, columns_{}, weights_{}, flows_{};
+    Matrix<T> keys_{}, values_{}, d_out_{}, sums_{}, columns_{}, weights_{}, d_weights_{};
     T *peak_ = nullptr, *total_ = nullptr;
     bool is_usable_ = false;
 };

@@ -39,7 +39,7 @@ struct Pairwise {
     View sinks, omega, seed;
     View operands[32];
     // (B, query blocks, H) for a "head" operand, (B, H, N) for a token's, (B, H, pair_rows, Nk)
-    // for a pair's, and (B, wave, warps, H, 2R + 1) for a lag's. The last two start as zeros.
+    // for a pair's, and (B, most_blocks, warps, H, 2R + 1) for a lag's. The last two start at 0.
     float* d_operands[32];
     float* d_omega;  // (B, query blocks + key blocks, H, D/2)
     void* lags;      // (tables, H, planes, table_length) float4
@@ -48,7 +48,8 @@ struct Pairwise {
     long long query_start, left, right;
     int batch, heads;
     int first_block, blocks;  // the blocks of queries that this launch covers
-    int wave, pair_rows;      // the most blocks, and queries, that any launch covers
+    int most_blocks;          // that any launch covers
+    int pair_rows;            // likewise, the most queries
     int splits;               // how many blocks share the keys of one block of queries
     int tables, table_origin, table_length;  // entry table_origin + i - j serves query i, key j
     int softmax, reads_norms, rotate_values, student;

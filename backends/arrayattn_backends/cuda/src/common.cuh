@@ -44,8 +44,8 @@ DEVICE float log1p_of(float x) {
     return select(x < 0.5f, __fmul_rn(y, series), log_of(1.0f + x));
 }
 
-// An empty sum has no share. NaN stays NaN.
-DEVICE float share_of(float total) { return total == 0.0f ? 0.0f : reciprocal(total); }
+// Zero for an empty sum. NaN stays NaN.
+DEVICE float inverse_of(float total) { return total == 0.0f ? 0.0f : reciprocal(total); }
 
 // Reductions over groups of neighbouring lanes. Every lane of the warp must take part.
 template <int Lanes, class T, class Join>

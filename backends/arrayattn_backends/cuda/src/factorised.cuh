@@ -228,8 +228,8 @@ DEVICE float logit_slope(const Factorised& a, float x) {
     return !a.s.data && x > 0.0f ? reciprocal(1.0f + x) : 1.0f;
 }
 
-DEVICE Eight shares_of(Eight total) {
-    UNROLLED for (int i = 0; i < 8; ++i) total[i] = share_of(total[i]);
+DEVICE Eight inverses_of(Eight total) {
+    UNROLLED for (int i = 0; i < 8; ++i) total[i] = inverse_of(total[i]);
     return total;
 }
 
@@ -257,7 +257,7 @@ DEVICE Eight unfiltered(const Factorised& a, const Eight& q, const Features& fea
         const Eight total = read(totals);
         UNROLLED for (int i = 0; i < 8; ++i) sum += x[i] * total[i];
     }
-    const float scale = share_of(sum_across<ROW_LANES>(sum));
+    const float scale = inverse_of(sum_across<ROW_LANES>(sum));
     UNROLLED for (int i = 0; i < 8; ++i) x[i] *= scale;
     return x;
 }

@@ -54,7 +54,7 @@ DEVICE QueryTerms query_backward(const Run& run, int row, bool live, const Featu
     const Factorised& a = run.a;
     const float* totals = features.total;
     const Stored q = fetch(run.rows_of(a.q), row, live);
-    Eight left = unfiltered(a, widened(q), features, totals, shares_of(read(totals)));
+    Eight left = unfiltered(a, widened(q), features, totals, inverses_of(read(totals)));
     // The gradient of log(left): first without the filter, where it is also the filter's gradient.
     Eight d_log = read(d_lefts);
     UNROLLED for (int i = 0; i < 8; ++i) {
@@ -74,7 +74,7 @@ DEVICE QueryTerms query_backward(const Run& run, int row, bool live, const Featu
     UNROLLED for (int i = 0; i < 8; ++i) {
         d_q[i] = (d_log[i] - left[i] * total[i] * sum) * logit_slope(a, x[i]);
         terms.left[i] = left[i] * filter[i];
-        terms.d_total[i] = a.s.data ? -d_log[i] * share_of(total[i]) : -left[i] * sum;
+        terms.d_total[i] = a.s.data ? -d_log[i] * inverse_of(total[i]) : -left[i] * sum;
     }
     if (live) store(run.rows_of(a.d_q), row, narrowed(d_q));
     return terms;

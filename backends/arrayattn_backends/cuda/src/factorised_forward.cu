@@ -78,7 +78,7 @@ DEVICE void apply_summary(const Run& run, StreamingShared& shared) {
     UNROLLED for (int p = 0; p < 2; ++p) fetch_row(run.begin, p);
     load_incoming(run, a.incoming, shared.features, shared.state);
     __syncthreads();
-    const Eight share = shares_of(read(shared.features.total));
+    const Eight share = inverses_of(read(shared.features.total));
 
     ROLLED for (int start = run.begin; start < run.end; start += STEP) {
         UNROLLED for (int p = 0; p < 2; ++p) {

@@ -133,7 +133,7 @@ DEVICE int allowed_keys(const Pairwise& a, int batch, Range keys) {
 // The context of one query and all its far keys, which have one logit and add no value.
 struct FarPair : Context<Far, FarPair> {
     QueryWords<Far> of_query;
-    float held[Far::kKept + 1], all_shares, row_mean;
+    float held[Far::kKept + 1], all_probabilities, row_mean;
     float gradients[PLACES];
 
     DEVICE FarPair(const Pairwise& a, int batch, int head, const HeadWords<Far>& of_head, int row)
@@ -147,8 +147,8 @@ struct FarPair : Context<Far, FarPair> {
     DEVICE float query_float(int slot) const { return of_query.words[slot]; }
     DEVICE void keep(int n, float x) { held[n] = x; }
     DEVICE float kept(int n) const { return held[n]; }
-    DEVICE float share() const { return all_shares; }
-    DEVICE float flow() const { return 0.0f; }
+    DEVICE float probability() const { return all_probabilities; }
+    DEVICE float d_weight() const { return 0.0f; }
     DEVICE float mean() const { return row_mean; }
     DEVICE bool wants(int) const { return true; }
     DEVICE void set_weight(float) {}

@@ -16,17 +16,17 @@ struct Partial {
     float clipped[PLACES][2];  // for the first and the last entry of a lag's table
 };
 
-DEVICE float share_from(float logit, float peak, float log_share) {
-    return ptx::exp2(fmaf(below_peak(logit, peak), LOG2E, log_share));
+DEVICE float probability_from(float logit, float peak, float log_scale) {
+    return ptx::exp2(fmaf(below_peak(logit, peak), LOG2E, log_scale));
 }
 
 template <bool OwnsKeys>
 struct Pull : Pair<BackwardSweep<OwnsKeys>> {
     Partial& partial;
     Pairs (&of_lag)[PLACES];
-    float own_flow, weight, d_dot;
+    float own_d_weight, weight, d_dot;
 
-    DEVICE float flow() const { return own_flow; }
+    DEVICE float d_weight() const { return own_d_weight; }
     DEVICE float mean() const { return this->template word<false>(Terms<false>::MEAN); }
     DEVICE bool wants(int) const { return true; }  // the compiler drops what this sweep ignores
     DEVICE void set_weight(float x) { weight = x; }
@@ -59,7 +59,7 @@ DEVICE void store_pairs(const BackwardSweep<false>& sweep, int tile, int place, 
 DEVICE float* table_row(const BackwardSweep<false>& sweep, int place) {
     const Pairwise& a = sweep.a;
     const long long row =
-        (1ll * sweep.batch * a.wave + sweep.block - a.first_block) * WARPS + warp();
+        (1ll * sweep.batch * a.most_blocks + sweep.block - a.first_block) * WARPS + warp();
     return a.d_operands[place] + (row * a.heads + sweep.head) * a.operands[place].width;
 }
 
@@ -103,7 +103,8 @@ DEVICE void add_far_field(const BackwardSweep<false>& sweep, Partial& partial) {
         if (count == 0 || lane() % 4 != 0) continue;
         const auto word = [&](int w) { return sweep.own_terms().at(w, sweep.own_token(r)); };
         FarPair far(sweep.a, sweep.batch, sweep.head, of_head, sweep.row_of(r));
-        far.all_shares = count * share_from(Far::logit(far), word(T::PEAK), word(T::LOG_SHARE));
+        far.all_probabilities =
+            count * probability_from(Far::logit(far), word(T::PEAK), word(T::LOG_SCALE));
         far.row_mean = word(T::MEAN);
         Far::pull(far);
         partial.of_row[OF_NORM2][r] += far.gradients[OF_NORM2];

@@ -77,9 +77,9 @@ DEVICE bool logical_not(bool x) { return !x; }
 }  // namespace op
 
 // For formulas that promise to keep to the easy part of each domain.
-namespace tame {
+namespace unchecked {
 DEVICE float exp(float x) { return exp_of(x); }
 DEVICE float log(float x) { return log_of(x); }
 DEVICE float log1p(float x) { return log1p_of(x); }
 DEVICE float divide(float a, float b) { return __fmul_rn(a, reciprocal(b)); }
-}  // namespace tame
+}  // namespace unchecked

@@ -15,7 +15,7 @@ struct Pair : Context<Rule, Pair<S>> {
     int tile, r, c;
     float product;  // of the rows, before the scale
     Kept& held;
-    float own_share = 0.0f;
+    float own_probability = 0.0f;
 
     DEVICE Pair(const S& sweep, const HeadWords<Rule>& of_head,
                 const typename S::Streamed& streamed, int tile, int r, int c, float product,
@@ -83,7 +83,7 @@ struct Pair : Context<Rule, Pair<S>> {
     DEVICE float dot() const { return SCALED ? __fmul_rn(this->a.scale, product) : product; }
     DEVICE void keep(int n, float x) { held.at[n] = x; }
     DEVICE float kept(int n) const { return held.at[n]; }
-    DEVICE float share() const { return own_share; }
+    DEVICE float probability() const { return own_probability; }
 
     // x, or zero if dropout takes this pair. The caller scales what is left.
     DEVICE float dropped(float x) const {

@@ -92,25 +92,26 @@ DEVICE void sweep_backward(const Pairwise& a, BackwardShared<OwnsKeys>& shared) 
 
     sweep.run([&](int tile, const typename S::Streamed& streamed, const Visible<2>& visible) {
         // These become the gradient of q.k, and the weight of the value.
-        Pairs dots = features.times(streamed.features), flows = {};
-        if constexpr (READS_FLOWS) flows = values.times(streamed.values);
+        Pairs dots = features.times(streamed.features), d_weights = {};
+        if constexpr (READS_D_WEIGHTS) d_weights = values.times(streamed.values);
         Pairs by_lag, of_lag[PLACES];
         dots.each([&](float& dot, int r, int c) {
             Kept kept;
             Pair<S> pair(sweep, of_head, streamed, tile, r, c, dot, kept);
             pair.read_lags();
-            const float flow =
-                DROPOUT ? pair.dropped(flows.at[r][c] * a.kept_scale) : flows.at[r][c];
-            Pull<OwnsKeys> at = {pair, partial, of_lag, flow, 0.0f, 0.0f};
+            const float d_weight =
+                DROPOUT ? pair.dropped(d_weights.at[r][c] * a.kept_scale) : d_weights.at[r][c];
+            Pull<OwnsKeys> at = {pair, partial, of_lag, d_weight, 0.0f, 0.0f};
             const float peak = at.query_float(T::PEAK);
-            at.own_share = 1.0f;
-            const float share =
-                SOFTMAX ? share_from(Rule::logit(at), peak, at.query_float(T::LOG_SHARE))
+            at.own_probability = 1.0f;
+            const float probability =
+                SOFTMAX ? probability_from(Rule::logit(at), peak, at.query_float(T::LOG_SCALE))
                         : select(Rule::weight(at) != 0.0f, peak, 1.0f);
-            at.own_share = select(visible(r, c), share, 0.0f);
+            at.own_probability = select(visible(r, c), probability, 0.0f);
             Rule::pull(at);
-            dot = at.d_dot, flows.at[r][c] = at.dropped(at.weight);
-            if (WANTS_OMEGA) by_lag.at[r][c] = (OwnsKeys ? flows.at[r][c] : dot) * at.time_lag();
+            dot = at.d_dot, d_weights.at[r][c] = at.dropped(at.weight);
+            if (WANTS_OMEGA)
+                by_lag.at[r][c] = (OwnsKeys ? d_weights.at[r][c] : dot) * at.time_lag();
         });
         if constexpr (READS_PAIRS && !OwnsKeys) {
             UNROLLED for (int i = 0; i < OPERANDS; ++i) {
@@ -127,7 +128,7 @@ DEVICE void sweep_backward(const Pairwise& a, BackwardShared<OwnsKeys>& shared) 
         if constexpr (WANTS_OMEGA)
             lagged.add(by_lag, OwnsKeys ? streamed.values : streamed.features);
         if constexpr (WANTS_FEATURES) d_features.add(dots, streamed.features);
-        if constexpr (OwnsKeys && WANTS_V) d_values.add(flows, streamed.values);
+        if constexpr (OwnsKeys && WANTS_V) d_values.add(d_weights, streamed.values);
     });
 
     Ending& ending = shared.ending;

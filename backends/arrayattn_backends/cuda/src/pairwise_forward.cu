@@ -27,7 +27,7 @@ struct Softmax {
         total[r] = 0.25f * count * exp_of(below_peak(logit, peak[r]));
     }
 
-    // Turns logits into shares of an unknown total, and counts them.
+    // Turns logits into probabilities of an unknown total, and counts them.
     DEVICE void weigh(Pairs& logits) {
         float largest[R], offset[R];
         bool unusual = false;
@@ -108,7 +108,7 @@ DEVICE void finish(const ForwardSweep& sweep, Softmax& softmax, Finished<FORWARD
     float factor[R];
     UNROLLED for (int r = 0; r < R; ++r) {
         const float total = SOFTMAX ? sum_across<4>(softmax.total[r]) : 1.0f;
-        factor[r] = softmax.out.unit[r] * a.kept_scale * (whole ? share_of(total) : 1.0f);
+        factor[r] = softmax.out.unit[r] * a.kept_scale * (whole ? inverse_of(total) : 1.0f);
         const int row = sweep.row_of(r);
         if (row >= a.queries.length || lane() % 4 != 0) continue;
         (whole ? sweep.rows_of(a.peak).at<float>(row) : partial(row)[WIDTH]) = softmax.peak[r];
@@ -157,7 +157,7 @@ KERNEL(THREADS, 2) pairwise_forward(ARGUMENT Pairwise a) {
         }
         weights.each([&](float& x, int r, int c) {
             auto at = pair(r, c);
-            at.own_share = x;
+            at.own_probability = x;
             x = at.dropped(Rule::weight(at));
         });
         if constexpr (!SOFTMAX) spoil(weights, sweep.spoiled_in(keys), 0.0f);

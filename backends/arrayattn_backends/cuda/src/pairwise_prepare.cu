@@ -108,7 +108,7 @@ KERNEL(128, 1) merge_splits(ARGUMENT Pairwise a) {
         total += shrink * part[WIDTH + 1];
         UNROLLED for (int j = 0; j < 8; ++j) out[j] += shrink * x[j];
     }
-    UNROLLED for (int j = 0; j < 8; ++j) out[j] *= a.softmax ? share_of(total) : 1.0f;
+    UNROLLED for (int j = 0; j < 8; ++j) out[j] *= a.softmax ? inverse_of(total) : 1.0f;
     store_output(a, batch, head, row, out, Frequencies(a, head));
     if (own_column() == 0) {
         Rows(a.peak, batch, head).at<float>(row) = peak;

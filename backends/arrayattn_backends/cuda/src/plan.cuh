@@ -44,13 +44,13 @@ DEVICE void hoist_tokens(const Pairwise& a, unsigned job) {
     if constexpr (BACKWARD && !Keys) {
         const float total = Rows(a.total, batch, head).at<float>(row);
         terms.at(T::PEAK, i) = SOFTMAX ? Rows(a.peak, batch, head).at<float>(row) : 1.0f;
-        terms.at(T::LOG_SHARE, i) = total == 0.0f ? -infinity() : -log2f(total);
+        terms.at(T::LOG_SCALE, i) = total == 0.0f ? -infinity() : -log2f(total);
         terms.at(T::MEAN, i) = total == 0.0f || spoiled ? 0.0f : measures.product - d_lse;
         if (spoiled) {
-            // Under the lowest peak, a pair that counts has an infinite share, and NaN gradients.
+            // Under the lowest peak, a pair that counts has an infinite probability: NaN gradients.
             live &= total != 0.0f && (measures.product != infinity() || d_lse != 0.0f);
             terms.at(T::PEAK, i) = !SOFTMAX ? not_a_number() : live ? LOWEST : infinity();
-            terms.at(T::LOG_SHARE, i) = 0.0f;
+            terms.at(T::LOG_SCALE, i) = 0.0f;
         }
     }
     const unsigned live_bits = __ballot_sync(WHOLE_WARP, live);

@@ -111,9 +111,9 @@ struct alignas(16) Terms {
     static constexpr int OF_RULE = Keys ? KeyWords::COUNT : QueryWords<Rule>::COUNT;
     static constexpr int TIME_HIGH = OF_RULE, TIME_LOW = TIME_HIGH + 1;  // their sum is the time
     static constexpr int HASH = TIME_HIGH + 2 * READS_TIMES;
-    // Going back, a pair's share is exp(logit - PEAK) 2^LOG_SHARE. Without a softmax, PEAK is the
-    // share of a pair whose weight is not zero.
-    static constexpr int PEAK = HASH + DROPOUT, LOG_SHARE = PEAK + 1, MEAN = PEAK + 2;
+    // Going back, a pair's probability is exp(logit - PEAK) 2^LOG_SCALE. Without a softmax, PEAK is
+    // that of a pair whose weight is not zero.
+    static constexpr int PEAK = HASH + DROPOUT, LOG_SCALE = PEAK + 1, MEAN = PEAK + 2;
     static constexpr int COUNT = PEAK + (BACKWARD && !Keys ? 3 : 0);
 
     float words[COUNT * TILE + 4];

@@ -6,9 +6,9 @@ INLINE Tokens cotangent_tokens(const thread Call& call, const thread Head& head)
     return {call.cotangent + first, strides[2], strides[3], call.value_width};
 }
 
-// A pair with its weight and gradients. `flow` is the cotangent's product with its value.
+// A pair with its weight and gradients. `d_weight` is the cotangent's product with its value.
 INLINE Pair pulled(const thread Call& call, const thread Head& head, uint stream, int i, int j,
-                   float product, float flow, int wanted) {
+                   float product, float d_weight, int wanted) {
     // A query's peak, the reciprocal of its total, and its mean. If the row is not finite, the
     // second is NaN, or zero if its cotangent is.
     const device float* row = call.statistics + 3 * (long(head.index) * call.queries + i);
@@ -16,13 +16,13 @@ INLINE Pair pulled(const thread Call& call, const thread Head& head, uint stream
     Pair pair = pair_at(call, head, i, j, product);
     const float logit = Rule::logit(pair);
     if (kSoftmax) {
-        const float share = fast_exp(op::minimum(logit - row[0], 0.0f)) * row[1];
-        pair.given_share = logit == -INFINITY || row[1] == 0.0f ? 0.0f : share;
+        const float probability = fast_exp(op::minimum(logit - row[0], 0.0f)) * row[1];
+        pair.given_probability = logit == -INFINITY || row[1] == 0.0f ? 0.0f : probability;
     } else {
-        pair.given_share = row[1] == 0.0f ? 0.0f : 1.0f;
-        if (!is_finite(row[1])) pair.given_share = Rule::weight(pair) == 0.0f ? 0.0f : NAN;
+        pair.given_probability = row[1] == 0.0f ? 0.0f : 1.0f;
+        if (!is_finite(row[1])) pair.given_probability = Rule::weight(pair) == 0.0f ? 0.0f : NAN;
     }
-    pair.given_flow = flow * factor;
+    pair.given_d_weight = d_weight * factor;
     pair.given_mean = kSoftmax ? row[2] : 0.0f;
     pair.wanted = wanted;
     Rule::pull(pair);

@@ -33,12 +33,12 @@ INLINE void run(const thread Call& call) {
         if (!metal::simd_any(seen != 0)) continue;
 
         const Pairs dots = products(call, key, call.tile);
-        const Pairs flows = products(call, value, call.second_tile);
+        const Pairs d_weights = products(call, value, call.second_tile);
         Pairs d_dots = {}, weights = {};
         UNROLL for (int n = 0; n < kHeld; ++n) {
             if (!(seen >> n & 1)) continue;
             const int i = first + column_of(call.lane, n);
-            const Pair pair = pulled(call, head, stream, i, j, dots.x[n], flows.x[n], wanted);
+            const Pair pair = pulled(call, head, stream, i, j, dots.x[n], d_weights.x[n], wanted);
             const float factor = call.by_lag ? pair.time_lag() : 1.0f;
             d_dots.x[n] = pair.d_dot * factor, weights.x[n] = pair.weight * factor;
             add_gradients(sums, pair, kOfKeys);

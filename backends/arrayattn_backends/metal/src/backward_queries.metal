@@ -46,12 +46,13 @@ INLINE void sweep(const thread Call& call, const thread Head& head, int block) {
         Pairs by_pair[Rule::kGradients + 1] = {};
         if (metal::simd_any(seen != 0)) {
             const Pairs dots = products(call, query, call.tile);
-            const Pairs flows = products(call, cotangent, call.second_tile);
+            const Pairs d_weights = products(call, cotangent, call.second_tile);
             Pairs d_dots = {};
             UNROLL for (int n = 0; n < kHeld; ++n) {
                 if (!(seen >> n & 1)) continue;
                 const int j = first + column_of(call.lane, n);
-                const Pair pair = pulled(call, head, stream, i, j, dots.x[n], flows.x[n], wanted);
+                const Pair pair =
+                    pulled(call, head, stream, i, j, dots.x[n], d_weights.x[n], wanted);
                 d_dots.x[n] = pair.d_dot;
                 add_gradients(sums, pair, kOfQueries);
                 UNROLL for (int g = 0; g < Rule::kGradients; ++g) {

@@ -44,8 +44,8 @@ INLINE void run(const thread Call& call) {
         UNROLL for (int n = 0; n < kHeld; ++n) {
             weights.x[n] = 0.0f;
             if (seen >> n & 1) {
-                pairs[n].given_share = kSoftmax ? fast_exp(logits.x[n] - highest) : 1.0f;
-                added += pairs[n].given_share;
+                pairs[n].given_probability = kSoftmax ? fast_exp(logits.x[n] - highest) : 1.0f;
+                added += pairs[n].given_probability;
                 const float factor = dropout(call, stream, head.start + i, pairs[n].j);
                 weights.x[n] = Rule::weight(pairs[n]) * factor;
             }

@@ -37,7 +37,7 @@ INLINE long floor_divide(long a, long b) {
 // A compiler cannot fuse this with a sum. Adding zero loses only the sign of a zero.
 INLINE float multiply(float a, float b) {
     const float product = metal::fma(a, b, 0.0f);
-    return kTame ? product : metal::copysign(product, a * b);
+    return kBuiltIn ? product : metal::copysign(product, a * b);
 }
 
 INLINE float multiply_add(float a, float b, float c) { return metal::fma(a, b, c); }
@@ -83,11 +83,11 @@ INLINE float logaddexp(float a, float b) {
 
 }  // namespace op
 
-namespace tame {
+namespace unchecked {
 
 INLINE float exp(float x) { return fast_exp(x); }
 INLINE float log(float x) { return metal::precise::log(x); }
 INLINE float log1p(float x) { return x < 0.25f ? op::small_log1p(x) : metal::fast::log(1.0f + x); }
 INLINE float divide(float a, float b) { return a / b; }
 
-}  // namespace tame
+}  // namespace unchecked

@@ -90,13 +90,13 @@ struct Pair {
     int i, j;
     float product;
     int wanted;  // bit n, for gradient n
-    float given_share, given_flow, given_mean;
+    float given_probability, given_d_weight, given_mean;
     float steps[Rule::kKept + 1];
     float weight, d_dot, gradients[Rule::kGradients + 1];
 
     INLINE float dot() const thread { return op::multiply(product, call->scale); }
-    INLINE float share() const thread { return given_share; }
-    INLINE float flow() const thread { return given_flow; }
+    INLINE float probability() const thread { return given_probability; }
+    INLINE float d_weight() const thread { return given_d_weight; }
     INLINE float mean() const thread { return given_mean; }
     INLINE float kept(int n) const thread { return steps[n]; }
     INLINE void keep(int n, float x) thread { steps[n] = x; }

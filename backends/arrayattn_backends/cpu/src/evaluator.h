@@ -28,11 +28,11 @@ Bank<T> take_bank(Scratch& scratch, const Program& program, int bank, Index stri
 }
 
 template <class T>
-class Rule {
+class Evaluator {
 public:
     const Program& program;
 
-    Rule(const PairwiseCall& call, const Program& own, Scratch& scratch)
+    Evaluator(const PairwiseCall& call, const Program& own, Scratch& scratch)
         : program(own), call_(call), run_(stages_of(own)) {
         frame_.program = &program, frame_.backward = call.cotangent.data;
         const Sizes& sizes = program.sizes;
@@ -51,7 +51,7 @@ public:
                       {kGiven, given, given, kSlot<T>, kLanes<T>},
                       {kGradients, gradients, 0, kSlot<T>, kLanes<T>},
                       {kSums, gradients, 0, kBlock<T>, 0},
-                      {kShares, 1, 0, kSlot<T>, kLanes<T>}};
+                      {kProbabilities, 1, 0, kSlot<T>, kLanes<T>}};
         Index float_count = 0, int_count = 0;
         for (const auto& x : layout)
             float_count += x.floats * x.stride, int_count += x.ints * x.stride;
