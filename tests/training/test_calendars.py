@@ -91,6 +91,32 @@ def test_no_pattern_gives_no_dates(model, dates):
     assert np.isfinite(found.values).all()
 
 
+@pytest.mark.parametrize(("frequency", "form"), [("MS", "%Y%m"), ("h", "%Y%m%d%H")])
+def test_numbers_that_spell_dates_go_on_as_dates(finished, frequency, form):
+    codes = every(frequency, 51, "2023-01-01").strftime(form).astype(int)
+    found = finished("forecast")[1].predict((codes[:48], waves(48)[1]), horizon=3)
+    assert found.times.tolist() == codes[48:].tolist()
+
+
+def test_a_named_zone_is_kept(command, tmp_path):
+    dates = every("B", 62, tz="Europe/Paris")
+    series(dates[:-3].strftime("%d.%m.%Y %H:%M Europe/Paris")).to_csv("a.csv", index_label="date")
+    options = {"steps": 1, "layers": 1, "time_format": "%d.%m.%Y %H:%M %Z"}
+    with without_plots():
+        train("forecast", "a.csv", out=tmp_path / "zoned", **options)
+    found = load(tmp_path / "zoned").predict("a.csv", horizon=3).times
+    assert list(map(str, found)) == list(map(str, dates[-3:]))
+
+
+def test_half_years_are_dated_and_fiscal_years_refused(model, tmp_path):
+    rows = [f"{year},{month},{year % 5}" for year in range(2001, 2011) for month in (1, 7)]
+    (path := tmp_path / "a.csv").write_text("\n".join(["year,month,y", *rows]))
+    assert_array_equal(model.predict(path, horizon=1).times, np.array(["2011-01"], "M8[M]"))
+    path.write_text("date,y\n2008-09,1\n2009-10,2\n2010-11,3\n")
+    with pytest.raises(InputError, match="'2008-09' looks like a fiscal year"):
+        model.predict(path, horizon=1)
+
+
 def test_a_short_series_keeps_to_the_calendar_of_the_longest(model):
     dates = {"long": every("B", 40), "short": every("B", 5), "sundays": every("W", 3)}
     frame = pd.concat({k: series(x) for k, x in dates.items()}, names=["unique_id", "ds"])

@@ -114,7 +114,7 @@ def _clock(table: Table, free: list[int], series: Array) -> list[int]:
         return [0]  # an index without a heading, which only looks like row numbers
     likely = likely or [i for i in free[:1] if i not in words and counts_on(i, 0.5)]
     year, within = table.find(["year"]), table.find(["month"]) or table.find(["quarter"])
-    if not likely and year and within:
+    if year and within and (not likely or (likely == year and not counts_on(year[0], 0))):
         return year + within + table.find(["day"]) + table.find(["hour"])
     likely = likely or [i for i in hinted if i in words or counts_on(i, 1)][:1]
     if len(likely) != 1 or len(table.columns) < 2:

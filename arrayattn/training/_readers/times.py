@@ -2,6 +2,7 @@
 
 import datetime
 import re
+import zoneinfo
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -65,8 +66,13 @@ def parse_times(cells: Any, at: Locate, series: Array, marks: str = ".", form: A
     lacks_year = not re.search("%[yYGcx]", form) if form else texts[0].isalpha()
     if lacks_year and 0 < 3 * back.sum() <= len(back):  # more would be a shuffle
         raise InputError(f"{at(int(back.argmax()) + 1)}: the date goes back; add the year")
+    if form and "%Z" in form:  # pandas keeps only the offset of a zone's name
+        known = sorted(map(re.escape, zoneinfo.available_timezones()), key=len, reverse=True)
+        kinds, names = pd.factorize(texts.str.extract(f"({'|'.join(known)})")[0])
+        refuse(kinds < 0, "{} names no time zone such as UTC or Europe/Paris")
+        return Times(values, np.array([zoneinfo.ZoneInfo(x) for x in names])[kinds[codes]])
     zoned = texts.str.count(_ZONE).to_numpy(bool)
-    if not zoned.any() or (form and "%z" not in form.lower()):
+    if not zoned.any() or (form and "%z" not in form):
         return Times(values)
     refuse(zoned != zoned[0], "some times have a time zone and some have none")
     kinds, offsets = pd.factorize(texts.str.extract(_ZONE)[0])
@@ -108,6 +114,8 @@ def _days(written: Any, refuse: Callable[..., None]) -> Any:
         return np.array(["2000-01-01"], "M8[us]")
     words = pd.Series([_words(date) for date in written])
     first = words[0].split()
+    if len(words) > 1 and all(map(_spans_two_years, words)):
+        refuse([True], "{} looks like a fiscal year; keep only the year in which it starts")
     orders = {1: ["b"], 2: ["ym", "my", "md", "dm"]}.get(len(first), ["dmy"])
     if len(first) == 3 and not re.search(r"\d\.\d+\.\d", written[0]):
         orders.append("mdy")  # which is never written with points
@@ -120,6 +128,10 @@ def _days(written: Any, refuse: Callable[..., None]) -> Any:
     if not all(dates.equals(fitting[0]) for dates in fitting):
         refuse([True], f"the order of day, month and year in {{}} is not clear; {_ADVICE}")
     return max(fitting or readings, key=pd.Series.count).to_numpy()
+
+
+def _spans_two_years(date: str) -> bool:
+    return date[:4].isdecimal() and date[4:] == f" {(int(date[:4]) + 1) % 100:02}"
 
 
 def _in_order(words: Any, order: str) -> Any:

@@ -1,5 +1,6 @@
 """Which times come next. A calendar is what adds to a date to give the one after it."""
 
+import copy
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ _DAY, _WEEK, _MONTH = (pd.Timedelta(days=days) for days in (1, 7, 30.44))
 _RECENT_ROWS, _RECENT_SECONDS = 30, 8 * _WEEK.total_seconds()  # whichever reaches further back
 _LEAST_RIGHT = 0.75  # of the recent steps, which leaves room for holidays and lost rows
 _FEW_ROWS = 10  # too few to show a week's pattern
+_CODES = {6: "%Y%m", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}  # by their digits
 
 
 def next_times(
@@ -27,6 +29,8 @@ def next_times(
 
     Numbers go on at their usual gap. So do dates that keep to no calendar, for the model to read.
     """
+    if coded := _as_dates(data):
+        return _next_codes(*coded, counts, frequency)
     given = None if frequency is None else _offset(frequency, data)
     following, known = [], np.ones(len(counts), bool)
     by_series = np.split(np.arange(len(data)), data.firsts[1:])
@@ -46,6 +50,31 @@ def next_times(
     except (ValueError, OverflowError, NotImplementedError) as error:
         raise InputError(f"{data.name}: its dates cannot be continued: {error}") from None
     return following, known
+
+
+def _as_dates(data: Observations) -> tuple[Observations, str] | None:
+    """With their format, if the numbers spell dates, as a leap from 202312 to 202401 shows."""
+    digits = len(f"{data.times[0]:.0f}")
+    if data.dated or digits not in _CODES or (data.times % 1).any() or len({*data.gaps()}) < 2:
+        return None
+    codes = pd.Series(data.times.astype(np.int64)).astype(str)
+    dates = pd.to_datetime(codes, format=_CODES[digits], errors="coerce")
+    if not (dates.dt.year.between(1800, 2199) & (codes.str.len() == digits)).all():
+        return None
+    dated = copy.copy(data)
+    dated.dated, dated.times = True, dates.to_numpy("M8[s]").astype(float)
+    return dated, _CODES[digits]
+
+
+def _next_codes(
+    dated: Observations, form: str, counts: Array, frequency: str | None
+) -> tuple[list[Array], Array]:
+    """The model goes on reading such dates as the numbers that it was trained on."""
+    following, known = next_times(dated, counts, typical_gap(dated.gaps()), frequency)
+    if not known.all():
+        raise InputError(f"the dates of {dated.name} show no pattern; give --frequency, such as MS")
+    spelled = (pd.to_datetime(x, unit="s").strftime(form) for x in following)
+    return [np.array(x, float) for x in spelled], known
 
 
 def _offset(frequency: str, data: Observations) -> Any:
