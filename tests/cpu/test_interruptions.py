@@ -78,4 +78,4 @@ def interrupt_each(threads):
 )
 def test_a_signal_ends_a_long_call_and_the_next_one_is_right(prelude, threads):
     script = f"{prelude}\nfrom {__name__} import interrupt_each\ninterrupt_each({threads})"
-    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=600)

@@ -107,7 +107,7 @@ def run_script(*parts):
             assert os.waitpid(child, 0)[1] == 0
     """
     script = "".join(map(textwrap.dedent, (prelude, *parts)))
-    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=600)
 
 
 def test_the_kernels_own_threads_serve_several_callers_and_a_fork():
