@@ -12,6 +12,12 @@ ASV_MACHINE = $(BIN)/asv machine $(ASV_CONFIG) --yes >/dev/null
 ASV_RUN = $(ASV_MACHINE) && $(if $(MACHINE),$(ASV_MACHINE) $(AS_MACHINE) &&) \
 	$(BIN)/asv run $(ASV_CONFIG) $(AS_MACHINE) --python=same --launch-method spawn --show-stderr
 ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
+# One thread a worker: the tests are small, and spinning threads would only slow each other.
+PYTEST := $(ONE_THREAD) $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+# JAX's tests mostly wait for machine code, which these flags make in a third of the time. XLA still
+# rewrites the graph as it does for users, and test-exhaustive keeps all its defaults.
+QUICK_XLA := XLA_FLAGS="--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false \
+	--xla_cpu_parallel_codegen_split_count=1 --xla_llvm_disable_expensive_passes=true"
 BUILD_INPUTS := pyproject.toml setup.py .ci/constraints.txt \
 	$(wildcard backends/arrayattn_backends/cpu/src/* backends/arrayattn_backends/cpu/src/generated/*)
 
@@ -27,13 +33,12 @@ demo: $(VENV)/has-demo
 	@$(INSTALLABLE) mlx >/dev/null
 	$(BIN)/arrayattn demo $(ARGS)
 
-# One thread a worker: the tests are small, and spinning threads would only slow each other.
 test: $(VENV)/has-test $(VENV)/timm clang
 	@$(INSTALLABLE) mlx,jax >/dev/null
-	$(ONE_THREAD) $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -m "not exhaustive" $(ARGS)
+	$(QUICK_XLA) $(PYTEST) -m "not exhaustive" $(ARGS)
 
-test-exhaustive: $(VENV)/has-test
-	$(ONE_THREAD) $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -m exhaustive $(ARGS)
+test-exhaustive: $(VENV)/has-test $(VENV)/timm clang
+	$(PYTEST) -m exhaustive $(ARGS)
 
 # The Metal checker needs a recent clang. Where there is none and no micromamba, its tests skip.
 clang: | $(BIN)/python

@@ -4,6 +4,9 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 3 * * 1"
+  workflow_dispatch:
 
 permissions:
   contents: read
@@ -15,7 +18,7 @@ jobs:
       matrix:
         os: [ubuntu-24.04, ubuntu-24.04-arm, macos-15]
     runs-on: ${{ matrix.os }}
-    timeout-minutes: 60
+    timeout-minutes: 120
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -32,6 +35,9 @@ jobs:
       - run: make lint
         if: matrix.os == 'ubuntu-24.04'
       - run: make test
+      - name: The slower tier, weekly and on request
+        if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+        run: make test-exhaustive
       - run: .venv/bin/arrayattn info
 
   windows:
