@@ -102,9 +102,12 @@ class BuildKernels(build_ext):
         def compile_apart(sources, *, output_dir, extra_postargs, **options):
             def compile_one(source, number, flags):
                 folder, flags = os.path.join(output_dir, f"set{number}"), extra_postargs + flags
+                flags += ["-O0"] if self.debug else []
                 return compile_together([source], folder, extra_postargs=flags, **options)[0]
 
-            return side_by_side(compile_one, units(sources))
+            objects = side_by_side(compile_one, units(sources))
+            # Unoptimised files share inline functions, so the plainest set must be linked first.
+            return sorted(objects) if self.debug else objects
 
         self.compiler.compile = compile_apart
         super().build_extension(extension)

@@ -100,7 +100,10 @@ def main(extras):
     with tempfile.TemporaryDirectory() as folder:
         clone = Path(folder, "clone")
         run("git", "clone", ROOT, clone, cwd=folder)
-        run(sys.executable, "-m", "build", "--outdir", folder, clone, cwd=folder)
+        # The packaging is under test, and the other tests have the optimised kernels.
+        Path(folder, "debug.cfg").write_text("[build_ext]\ndebug = 1\n")
+        quick = {} if extras else {"DIST_EXTRA_CONFIG": str(Path(folder, "debug.cfg"))}
+        run(sys.executable, "-m", "build", "--outdir", folder, clone, cwd=folder, env=quick)
         (wheel,), (sdist,) = Path(folder).glob("*.whl"), Path(folder).glob("*.tar.gz")
         check_contents(wheel, sdist, clone)
         for extra in extras:
