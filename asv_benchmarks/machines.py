@@ -126,7 +126,7 @@ def page(machines: Sequence[Machine]) -> str:
         f"<title>arrayattn across machines</title><style>{_STYLE}</style>",
         "<h1>arrayattn across machines</h1>",
         "<p>Each figure is our time over the baseline's on the same machine, so lower is better."
-        " The lowest of a row is shaded. docs/benchmarks.md describes each benchmark.</p>",
+        " The lowest of a row is shaded. Each benchmark is described in its source.</p>",
         f"<table><tr>{_cells('th', ['Machine', 'Processor', 'Commit'])}</tr>",
     ]
     for machine, own in zip(machines, commits, strict=True):
