@@ -56,8 +56,9 @@ def test_commands_parse(monkeypatch):
         raise Parsed(parse(parser, arguments))
 
     monkeypatch.setattr(argparse.ArgumentParser, "parse_args", parse_and_stop)
-    script = "".join(block for page in PAGES for block in blocks(page, "sh")).replace("\\\n", " ")
-    commands = re.findall(r"^arrayattn ([^|>\n]*)", script, re.MULTILINE)
+    script = "".join(block for page in PAGES for block in blocks(page, "sh"))
+    script += (ROOT / "examples/experiments/papers.sh").read_text("utf-8")
+    commands = re.findall(r"^ *arrayattn ([^|>\n]*)", script.replace("\\\n", " "), re.MULTILINE)
     assert commands
     for command in commands:
         with pytest.raises(Parsed):

@@ -1,6 +1,9 @@
 #!/bin/bash
 # The commands behind docs/experiments.md: run.sh STAGE..., from a folder that holds data/.
-# Results go to runs/. A repeated command skips its finished runs.
+# Results go to runs/. A repeated command skips its finished runs. The data is:
+#   data/wikitext-2/{valid,test}.txt
+#   data/uea/NAME/NAME_{TRAIN,TEST}.ts, for JapaneseVowels, Handwriting and BasicMotions
+#   data/mnist/mnist_20k.npz: x_train and y_train of the first 20,000 images, x_test and y_test
 set -euo pipefail
 here=$(dirname "$0")
 export OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1

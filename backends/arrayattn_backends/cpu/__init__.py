@@ -1,4 +1,4 @@
-"""Compiled kernels for arrays in main memory. See docs/cpu-kernels.md."""
+"""Compiled kernels for arrays in main memory. See docs/architecture.md."""
 
 from arrayattn_backends.cpu.extension import absence, describe
 from arrayattn_backends.cpu.kernel import CpuKernel
