@@ -23,7 +23,7 @@ from arrayattn._mechanisms.softmax import alibi_slopes, softmax_attention
 from arrayattn._mechanisms.state_rule import state_rule
 from arrayattn._routing.choice import NoKernelError, Route
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "DecodeState",
