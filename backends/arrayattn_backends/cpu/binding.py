@@ -79,11 +79,11 @@ class Binding:
         dtype = FLOAT64 if k.dtype.itemsize == 8 else FLOAT32
         view = view or self._view
         q, k = view(q, dtype), view(k, dtype)
-        # Reading the thread settings would take longer than a small call does.
+        # Asking about threads would take longer than a small call does.
         small = (k if q is None else q).size + k.size < _SMALL_CALL
         arguments = {
             "instruction_set": self._set,
-            "hears_signals": threading.get_ident() == threading.main_thread().ident,
+            "hears_signals": not small and threading.get_ident() == threading.main_thread().ident,
             "threads": 1 if small else self._threads(),
             "q": q,
             "k": k,

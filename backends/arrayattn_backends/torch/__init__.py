@@ -27,6 +27,7 @@ _KINDS = {
     torch.bool: "bool",
 }
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+_AS_IT_IS = nullcontext()
 
 
 def _is_under_make_fx() -> bool:
@@ -51,22 +52,22 @@ class _Exported:
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor = tensor
 
-    def __dlpack__(self, **_: Any) -> Any:
+    def __dlpack__(
+        self, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
+    ) -> Any:
         return to_dlpack(self.tensor)
 
 
 def _view(x: torch.Tensor) -> Array:
+    if x.dtype is torch.bfloat16:  # which NumPy lacks
+        x = x.detach().float()
     # Not `x.numpy()`, which fixes the storage's size for good: FSDP frees a weight by resizing it.
     exported: Any = _Exported(x.resolve_neg() if x.is_neg() else x)
     return np.from_dlpack(exported)
 
 
-def _widened_view(x: torch.Tensor) -> Array:
-    return _view(x.detach().float() if x.dtype == torch.bfloat16 else x)
-
-
 def _to_bits(x: torch.Tensor) -> Array:
-    return _view(x.detach().resolve_neg().view(torch.uint16) if x.dtype == torch.bfloat16 else x)
+    return _view(x.detach().resolve_neg().view(torch.uint16) if x.dtype is torch.bfloat16 else x)
 
 
 def _to_numpy(x: torch.Tensor) -> Array:
@@ -75,7 +76,7 @@ def _to_numpy(x: torch.Tensor) -> Array:
 
 
 _CPU_KERNEL = CpuKernel(
-    to_numpy=_widened_view,
+    to_numpy=_view,
     to_bits=_to_bits,
     from_numpy=torch.from_numpy,
     threads=torch.get_num_threads,
@@ -125,7 +126,7 @@ class TorchBackend(StandardBackend):
         device = "cpu" if like.is_cpu else like.device.type
         if device != "meta" and torch.is_autocast_enabled(device):
             return torch.autocast(device, enabled=False)
-        return nullcontext()
+        return _AS_IT_IS
 
     def uncompiled(self, function: Callable[..., Array], arrays: Arrays) -> Callable[..., Array]:
         return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
