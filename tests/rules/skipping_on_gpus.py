@@ -15,9 +15,18 @@ from arrayattn_backends.skipping import device, proof
 from examples import gallery
 from tests.compare import TOLERANCE, assert_close
 from tests.libraries import LIBRARIES
-from tests.rules.random_rules import exact, random_call, random_options
+from tests.rules.random_rules import exact, random_call
 from tests.rules.rule_calls import RuleCall
-from tests.rules.test_skipping import RULES, WIDTH, N, assert_same, call_of, data, under_a_fade
+from tests.rules.test_skipping import (
+    RULES,
+    WIDTH,
+    N,
+    assert_same,
+    call_of,
+    call_with_options,
+    data,
+    under_a_fade,
+)
 
 slow = pytest.mark.slow_to_emulate
 KEYS_TO_HIDE, KEYS_TO_FADE = device._KEYS_TO_HIDE, device._KEYS_TO_FADE
@@ -123,15 +132,7 @@ class SkippingOnGpus:
     @pytest.mark.exhaustive
     @pytest.mark.parametrize("seed", range(14))
     def test_skipping_goes_with_every_option(self, on_gpu, seed):
-        name, rng = list(RULES)[seed % len(RULES)], np.random.default_rng(seed)
-        timed = name in ("fades", "weighs", "gained")
-        options = random_options(rng, (2, 2, N, N), timed=timed, softmax=name != "weighs")
-        if timed and seed % 2:
-            options |= {"omega": exact(rng.uniform(-1, 1, (2, WIDTH // 2))), "rotate_values": True}
-        call = call_of(name, **data(seed, batch=2), **options)
-        if seed % 3 == 0:
-            call = call.but(k=call.arguments["k"][:, :1], v=call.arguments["v"][:, :1])
-        call.check(on_gpu)
+        call_with_options(seed).check(on_gpu)
 
     @slow
     def test_the_band_the_documents_and_the_key_mask_feed_the_list(self, on_gpu, tiles_on_cpu):

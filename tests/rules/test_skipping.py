@@ -121,9 +121,7 @@ def test_a_local_rule_visits_few_tiles_and_matches_its_dense_formula(name, impl)
     call.check(backend_of(impl))
 
 
-@pytest.mark.parametrize("impl", IMPLS)
-@pytest.mark.parametrize("seed", range(14))
-def test_skipping_goes_with_every_option(seed, impl, monkeypatch):
+def call_with_options(seed):
     name, rng = list(RULES)[seed % len(RULES)], np.random.default_rng(seed)
     timed = name in ("fades", "weighs", "gained")
     options = random_options(rng, (2, 2, N, N), timed=timed, softmax=name != "weighs")
@@ -132,6 +130,13 @@ def test_skipping_goes_with_every_option(seed, impl, monkeypatch):
     call = call_of(name, **data(seed, batch=2), **options)
     if seed % 3 == 0:
         call = call.but(k=call.arguments["k"][:, :1], v=call.arguments["v"][:, :1])
+    return call
+
+
+@pytest.mark.parametrize("impl", IMPLS)
+@pytest.mark.parametrize("seed", range(14))
+def test_skipping_goes_with_every_option(seed, impl, monkeypatch):
+    call = call_with_options(seed)
     assert_same(
         *with_and_without(monkeypatch, lambda: call.run(backend_of(impl), "float64")), 1e-12
     )
