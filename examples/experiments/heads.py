@@ -1,4 +1,8 @@
-"""A Markdown table of the heads of a trained RFA or SC-RFA model of bytes."""
+"""A Markdown table of the heads of a trained RFA or SC-RFA model of bytes.
+
+In the SC-RFA of `run.sh text`, each layer's fastest head looks 2 to 4 bytes back and its noise
+moves furthest, while the two slow heads stay near uniform attention.
+"""
 
 import argparse
 from pathlib import Path

@@ -16,6 +16,7 @@ uea() {
 
 # Long Range Arena's files, with our default model and not the AGF paper's.
 # `listops.py data/long --lengths 500 2000` generates expressions of the same length.
+# Its text task runs from a table with --characters, and its image tasks as series of pixels in .npz.
 listops() {
     arrayattn compare series --train data/lra/basic_train.tsv --test data/lra/basic_test.tsv \
         --batch 32 --epochs 20 --attention softmax linear agf

@@ -22,6 +22,16 @@ def test_the_still_gaussian_limit_is_softmax(backend, mechanism):
     assert_close(backend.forward(call), softmax.reference()["out"], 2e-5)
 
 
+def test_the_undamped_gaussian_limit_is_softmax_with_rope():
+    q, k, v = np.random.default_rng(0).normal(size=(3, 2, 20, 16))
+    k /= np.linalg.norm(k, axis=-1, keepdims=True)
+    omega = -np.tile(10000.0 ** (-np.arange(8) / 8), (2, 1))  # RFA turns the other way
+    plain = aa.Dynamics(omega, mu=0.0, sigma2=0.0, eta2=0.5, gamma2=1.0, nu=8.0, tau=1.0)
+    rfa = aa.rfa_attention(q, k, v, plain, weight="gaussian", rotate_values=False, causal=True)
+    turned = (aa.rope(x, pairing="adjacent") for x in (q, k))
+    assert_close(rfa, aa.softmax_attention(*turned, v, scale=2 / (8 * 1.5), causal=True), 1e-9)
+
+
 def far_field_calls():
     rng, length = np.random.default_rng(0), 300
     call = random_call("rfa", batch=(1,), length=length, causal=True).but(mu=np.array([0.5, 2.0]))

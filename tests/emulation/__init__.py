@@ -1,1 +1,4 @@
-"""Runs GPU kernels on the CPU: what the CUDA and Metal emulators share."""
+"""Runs GPU kernels on the CPU: what the CUDA and Metal emulators share.
+
+Threads are fibers, in three orders, on poisoned memory between unreadable pages.
+"""

@@ -1,4 +1,9 @@
-"""Hands the pairwise engine's problems to src/pairwise_binding.cpp."""
+"""Hands the pairwise engine's problems to src/pairwise_binding.cpp.
+
+A task there is a run of one head's queries. It packs the unmasked keys, so scratch memory is about
+one head's keys and values, or twice that going back. Queries go in blocks of 64 against tiles of 48
+keys, which follow the edge of a band or a dense mask in steps of 16 queries.
+"""
 
 from functools import partial
 

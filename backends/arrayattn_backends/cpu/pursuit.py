@@ -1,4 +1,9 @@
-"""Hands RPC's steps to src/pursuit_binding.cpp."""
+"""Hands RPC's steps to src/pursuit_binding.cpp.
+
+One call runs every iteration. With `segments`, `dropout` or gradients of over 32 iterations, Python
+alternates the step and the pairwise kernel instead. An unmasked head of up to 256 tokens keeps its
+symmetric logits, which leaves 1.5 of the forward's 2 products and 3.5 of the backward's 5.
+"""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,7 @@
-"""Hands the recurrent engine's problems to src/recurrent_binding.cpp."""
+"""Hands the recurrent engine's problems to src/recurrent_binding.cpp.
+
+Tokens go in chunks of 48, and a backward keeps one state for each chunk.
+"""
 
 import math
 

@@ -1,8 +1,9 @@
 """Runs the CPU kernels' tests on a build of their own: under sanitizers, or for Arm under qemu.
 
 The kernels run in a program with no Python in it, so all of it is instrumented and it can be
-cross-built. The target `installed` tests another Python's extension instead. Run this from the
-repository's root; other arguments go to pytest.
+cross-built. There every array has its exact extent, results start as NaN, and some calls come from
+several callers at once. The target `installed` tests another Python's extension instead. Run this
+from the repository's root; other arguments go to pytest.
 """
 
 import argparse
