@@ -114,8 +114,9 @@ class SkippingOnGpus:
         assert side == 64
         if name in ("neighbours", "grouped", "sunk"):
             np.testing.assert_array_equal(found, expected)
-        # A probe knows the floors better than the CPU's guess does.
+        # A probe knows the floors better than the CPU's guess does: here by a tile on each side.
         assert (found <= expected).all()
+        assert (expected.sum(3) - found.sum(3)).max() <= 2
         assert found.mean() < 0.6
         call.check(on_gpu)
 

@@ -289,6 +289,35 @@ def test_a_guess_that_is_too_high_is_mended(impl, monkeypatch):
     call_of("weighs").check(backend_of(impl))
 
 
+@pytest.mark.parametrize(
+    ("options", "is_shorter"),
+    [
+        ({}, True),
+        ({"query_start": -70}, True),
+        ({"query_start": 30, "key_mask": np.arange(N)[None] < 400}, True),
+        ({"mask": ~np.eye(N, dtype=bool)}, False),
+        ({"key_mask": np.arange(N)[None] % 7 > 0}, False),
+    ],
+)
+def test_the_guess_counts_on_a_querys_own_key_only_if_it_shows(options, is_shorter, monkeypatch):
+    k, v = np.random.default_rng(0).standard_normal((2, 1, 2, N + 140, 64), np.float32)
+    start = 70 + options.get("query_start", 0)
+    q = np.repeat(2 * k[:, :, start : start + N], 2, axis=1)  # own keys outweigh all others
+    k, v, lists, run = k[:, :, 70:-70], v[:, :, 70:-70], [], cpu.PairwiseBinding._forward
+
+    def counted(kernel, problem, live):
+        lists.append(len(live.numbers))
+        return run(kernel, problem, live)
+
+    monkeypatch.setattr(cpu.PairwiseBinding, "_forward", counted)
+    rule = aa.score_rule(slope="head")(fades)
+    found = rule(q, k, v, 0.4, **options)
+    monkeypatch.setattr(relevance.Relevance, "_least_own_dots", lambda _: np.nan)
+    assert_same({"out": found}, {"out": rule(q, k, v, 0.4, **options)})
+    with_it, without = lists  # neither call ran twice
+    assert (with_it < without) == is_shorter
+
+
 @pytest.mark.parametrize("impl", IMPLS)
 def test_each_batch_item_has_its_own_tiles(impl, monkeypatch):
     rule = aa.score_rule(reach="batch")(

@@ -54,7 +54,6 @@ class Term(NamedTuple):
 
 
 class Proof(NamedTuple):
-    logit: Bound
     sizes: tuple[Node, ...]  # of the terms, at a probability of one
     is_nothing: Node  # all of them are exactly zero
     matters: Node  # some pair may have a term that is not under its floor
@@ -208,7 +207,7 @@ def proof(
         is_faint = apply("logical_and", is_faint, is_under)
     is_nothing = _is_hidden(logit) if formula.softmax else is_zero
     may_go = apply("logical_or", is_faint, is_nothing)
-    return Proof(logit, tuple(totals), is_nothing, apply("logical_not", may_go))
+    return Proof(tuple(totals), is_nothing, apply("logical_not", may_go))
 
 
 def _unless_wild(bound: Bound, x: Node) -> Node:

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from arrayattn_backends.formulas.bounds import Interval, computed
-from arrayattn_backends.formulas.graph import OFFSET, TIME_LAG, Node
+from arrayattn_backends.formulas.bounds import computed, intervals
+from arrayattn_backends.formulas.graph import DOT, KEY_NORM2, OFFSET, QUERY_NORM2, TIME_LAG, Node
 from arrayattn_backends.problems import Array, Attended, Cotangents, Gradients
 from arrayattn_backends.skipping import proof
 from arrayattn_backends.skipping.boxes import Box, Boxes, Extent
@@ -57,7 +57,7 @@ class Relevance:
         key = np.clip(first + _SPREAD[1] * (stop - first), 0, self.boxes.keys - 1)
         box = Box(0, lane, row, key.astype(np.int64) // grid.width)
         with np.errstate(all="ignore"):
-            matters = self._test(terms, self._forward_guess(terms))(box)
+            matters = self._test(terms, self._forward_guess(terms, np.nan))(box)
         pairs = np.broadcast_to(self.boxes.in_sight(box) * (stop - first), (grid.lanes, _SAMPLES))
         if self.formula.softmax and proof.may_choose_nothing(self.formula):
             shown = _may_show(self.boxes, self.dtype, self.wide_ints, box)
@@ -71,7 +71,7 @@ class Relevance:
         terms = proof.forward_terms(self.formula)
         with np.errstate(all="ignore"):
             self._measure_data()
-            floors = self._forward_guess(terms)
+            floors = self._forward_guess(terms, self._least_own_dots())
 
         def needed(attended: Attended) -> Numbers:
             lse = self._lse(attended)
@@ -95,7 +95,7 @@ class Relevance:
         with np.errstate(all="ignore"):
             self._measure_data()
             self._measure_rows(attended, cotangents)
-            floors = self._guess(terms, lambda _: -_GRADIENT_MARGIN) + per_pair
+            floors = self._guess(terms, -_GRADIENT_MARGIN) + per_pair
 
         def needed(found: Gradients) -> Numbers:
             sizes = np.full((len(terms), self.grid.lanes, 1), -np.inf)
@@ -188,21 +188,42 @@ class Relevance:
             given[TIME_LAG] = given[OFFSET]
         return given | {proof.SCALE: abs(self.problem.scale)}
 
-    def _guess(self, terms: Terms, log_probability: Callable[[Interval[Any]], Any]) -> Numbers:
+    def _guess(self, terms: Terms, log_probability: Any) -> Numbers:
         """(terms, lanes, rows): their sizes on the diagonal, or −∞ where that says nothing."""
         box, proven = self.boxes.diagonal(), self._proof(terms)
-        outputs = (*proven.logit, proven.is_nothing, *proven.sizes)
-        low, high, wild, is_nothing, *sizes = computed(outputs, self._leaves(box), self.dtype)
+        outputs = (proven.is_nothing, *proven.sizes)
+        is_nothing, *sizes = computed(outputs, self._leaves(box), self.dtype)
         found = np.empty((len(terms), self.grid.lanes, self.grid.rows))
         for guess, size in zip(found, sizes, strict=True):
-            guess[...] = size + log_probability(Interval(low, high, wild))
+            guess[...] = size + log_probability
         return np.where(self.boxes.in_sight(box) & ~is_nothing & np.isfinite(found), found, -np.inf)
 
-    def _forward_guess(self, terms: Terms) -> Numbers:
-        def log_probability(logit: Interval[Any]) -> Numbers:
-            low, high = (np.where(logit.wild, np.nan, x).astype(np.float64) for x in logit[:2])
-            return np.where(low > -np.inf, low, high - _PARTLY_HIDDEN_MARGIN)
+    def _least_own_dots(self) -> Any:
+        """(lanes, rows): of a query with the key at its position, or NaN if that may be hidden."""
+        problem, boxes = self.problem, self.boxes
+        start = int(boxes.starts[0])
+        first, stop = max(0, -start), min(boxes.queries, boxes.keys - start)
+        if len(boxes.starts) > 1 or first >= stop or problem.dropout or problem.mask is not None:
+            return np.nan
+        keys = slice(start + first, start + stop)
+        q, k = self._host(problem.q)[:, :, first:stop], self._host(problem.k)[:, :, keys]
+        by_key_head = q.reshape(*k.shape[:2], -1, *q.shape[2:])
+        own = np.einsum("bhgnd,bhnd->bhgn", by_key_head, k).reshape(q.shape[:3]) * problem.scale
+        if boxes.key_mask is not None:
+            own = np.where(boxes.key_mask[:, None, keys], own, np.nan)
+        own = np.pad(own, ((0, 0), (0, 0), (first, boxes.queries - stop)), constant_values=np.nan)
+        return boxes.of_queries(own).at(*boxes.diagonal()[:3])[0]
 
+    def _forward_guess(self, terms: Terms, own_dot: Any) -> Numbers:
+        """A row gathers at least its own key, whose dot is far above the bound of −‖q‖‖k‖."""
+        given = self._leaves(self.boxes.diagonal())
+        q, k = given[MEASURES["q"]], given[MEASURES["k"]]
+        most = q[1] * k[1]
+        given[DOT] = np.minimum(np.fmax(own_dot, -most), most), most
+        given[QUERY_NORM2], given[KEY_NORM2] = ((low**2, high**2) for low, high in (q, k))
+        logit = intervals([self.formula.logit], given, self.dtype, self.wide_ints)[0]
+        low, high = (np.where(logit.wild, np.nan, x).astype(np.float64) for x in logit[:2])
+        log_probability = np.where(low > -np.inf, low, high - _PARTLY_HIDDEN_MARGIN)
         margin = _OUTPUT_MARGIN if self.formula.softmax else 2 * _OUTPUT_MARGIN
         return self._guess(terms, log_probability) - margin + self._per_pair(terms)
 
