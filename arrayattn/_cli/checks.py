@@ -72,7 +72,7 @@ def _models(backend: Backend, like: Array, width: int) -> list[Problem]:
         dropout=Dropout(0.5, zeros(xp.int32, 2)),
     )
     ends = zeros(xp.int32, 1, 1)
-    packed = Factorised(x, x, x, None, False, segments=Segments(ends, ends))
+    packed = Factorised(x, x, x, None, segments=Segments(ends, ends))
     return [softmax, rfa, timed, packed]
 
 
@@ -82,4 +82,4 @@ def _recurrent_models(backend: Backend, like: Array, width: int) -> list[Problem
     gate = backend.from_numpy(np.zeros((1, 1, 1)), like, backend.xp.float32)
     formula = gated_formula("scale:head:float log_decay:token:float beta:token:float ")
     gated_delta = Recurrent(x, x, x, formula, (gate[0], gate, gate), 1, 1)
-    return [gated_delta, as_recurrent(Factorised(x, x, x, None, True))]
+    return [gated_delta, as_recurrent(Factorised(x, x, x, None))]

@@ -6,7 +6,7 @@ hardly ever has to decay.
 """
 
 from functools import lru_cache, partial
-from typing import Any, cast
+from typing import Any
 
 from arrayattn._engines import factors
 from arrayattn._rules.state_recording import recurrence_of
@@ -14,15 +14,7 @@ from arrayattn._rules.state_tracing import StateNamespace, trace_state
 from arrayattn._rules.tape import Traced
 from arrayattn_backends.formulas.graph import Operand
 from arrayattn_backends.formulas.recurrence import Basis, Recurrence
-from arrayattn_backends.problems import (
-    Array,
-    Factorised,
-    FactorisedGradients,
-    Recurrent,
-    StateCotangents,
-    Summary,
-)
-from arrayattn_backends.protocols import Kernel, RecurrentKernel
+from arrayattn_backends.problems import Array, Factorised, Recurrent
 
 _PEAK_STEP = 16.0
 _NO_KEYS = 2.0**-60  # stands for a total of zero; any other is at least exp(−_PEAK_STEP / 2)
@@ -104,43 +96,19 @@ def causal_formula(polynomials: Basis | None, is_masked: bool) -> Recurrence:
 
 
 def as_recurrent(problem: Factorised) -> Recurrent:
-    q, k, v, graph_filter, _, key_mask, past, segments = problem
+    """The problem's causal form. It must have as many queries as keys."""
+    q, k, v, graph_filter, key_mask, segments = problem
     operands = () if graph_filter is None else graph_filter[:2]
     if key_mask is not None:  # unlike the engine's own mask, it leaves the token's query
         operands = (*operands, key_mask[:, None, :])
-    formula = causal_formula(graph_filter and graph_filter.recurrence, key_mask is not None)
-    initial = past and (past.values, past.peak, past.total)
     return Recurrent(
-        q, k, v, formula, operands, q.shape[1], k.shape[1], initial, True, None, segments
+        q,
+        k,
+        v,
+        formula=causal_formula(graph_filter and graph_filter.recurrence, key_mask is not None),
+        operands=operands,
+        heads=q.shape[1],
+        state_heads=k.shape[1],
+        wants_last=True,
+        segments=segments,
     )
-
-
-class CausalFactors:
-    """A kernel of the recurrent engine, as one for causal `Factorised` problems."""
-
-    compiled_on_use, engines = False, (Factorised,)
-
-    def __init__(self, kernel: RecurrentKernel) -> None:
-        self.kernel, self.name = kernel, kernel.name
-
-    def refusal(self, problem: Factorised) -> str | None:
-        return self.kernel.refusal(problem)
-
-    def factorised_forward(self, problem: Factorised) -> tuple[Array, Summary]:
-        out, (values, peak, total) = self.kernel.recurrent_forward(as_recurrent(problem))
-        return out, Summary(peak, total, values)
-
-    def factorised_backward(
-        self, problem: Factorised, summary: Summary, cotangent: Array
-    ) -> FactorisedGradients:
-        names = FactorisedGradients._fields[: 3 if problem.filter is None else 5]
-        cotangents = StateCotangents(cotangent, None, frozenset(names))
-        found = self.kernel.recurrent_backward(as_recurrent(problem), cotangents)
-        return FactorisedGradients(*(found[name] for name in names))
-
-
-def for_problem(kernel: Kernel, problem: object) -> Kernel:
-    """Causal AGF and linear attention are state rules, wherever there is an engine for those."""
-    if isinstance(problem, Factorised) and problem.causal and Recurrent in kernel.engines:
-        return CausalFactors(cast(RecurrentKernel, kernel))
-    return kernel

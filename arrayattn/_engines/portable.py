@@ -91,7 +91,7 @@ class Blank(Portable):
         total = self._zeros(q, batch, heads, width)
         values = self._zeros(q, batch, heads, width, value_width)
         summary = Summary(total + lowest(self.backend.xp, total.dtype), total, values)
-        return self._zeros(q, *q.shape[:3], value_width), problem.past or summary
+        return self._zeros(q, *q.shape[:3], value_width), summary
 
     def factorised_backward(
         self, problem: Factorised, summary: Summary, cotangent: Array

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, cast
 
-from arrayattn._engines.causal_factors import as_recurrent, for_problem
 from arrayattn._engines.portable import Blank, Portable
 from arrayattn._routing.first_use import CompiledOnUse, Wanted, first_use_failure
 from arrayattn_backends.problems import Factorised, Pairwise, Recurrent, Rotation, SoftmaxFactor
@@ -56,13 +55,13 @@ def choose(
         solver = Portable if has_statistics else Blank
         return solver(backend), "an axis is empty, so there is nothing to compute"
     if impl == "portable":
-        return for_problem(Portable(backend, traced), problem), 'impl="portable" was asked for'
+        return Portable(backend, traced), 'impl="portable" was asked for'
     found = _kernel_or_reason(backend, problem, wanted)
     if not isinstance(found, str):
         return found, None
     if impl == "fused":
         raise NoKernelError(f'impl="fused" cannot take this call: {found}')
-    return for_problem(Portable(backend), problem), found
+    return Portable(backend), found
 
 
 def tokenwise_impl(backend: Backend, impl: str) -> str:
@@ -121,22 +120,12 @@ def _kernel_or_reason(backend: Backend, problem: Problem, wanted: Wanted) -> Ker
     if isinstance(kernels, str):
         return kernels
     reasons = []
-    for own in kernels:
-        kernel = for_problem(own, problem)
+    for kernel in kernels:
+        reason: str | None
         if type(problem) not in kernel.engines:
-            reasons.append(
-                f"the {kernel.name} kernel has no {type(problem).__name__.lower()} engine"
-            )
-            continue
-        if not own.compiled_on_use:
-            reason = kernel.refusal(problem)
-        else:
-            asked = problem
-            if isinstance(problem, Factorised) and kernel is not own:  # both passes at once
-                asked = as_recurrent(problem)
-                wanted = frozenset(x.name for x in asked.formula.operands if x.type == "float")
-            compiled = cast(CompiledOnUse, own)
-            reason = own.refusal(asked) or first_use_failure(compiled, backend, asked, wanted)
+            reason = f"the {kernel.name} kernel has no {type(problem).__name__.lower()} engine"
+        elif (reason := kernel.refusal(problem)) is None and kernel.compiled_on_use:
+            reason = first_use_failure(cast(CompiledOnUse, kernel), backend, problem, wanted)
         if reason is None:
             return kernel
         reasons.append(reason)

@@ -166,7 +166,7 @@ def _sample(backend: Backend, model: Problem, form: Form, place: Place) -> Sampl
         s, theta = data(HEADS, form.queries, form.width), rng.uniform(0.2, 1, (HEADS, 3))
         recurrence = ((1.0, 0.0, 0.0), (1.5, 0.0, 0.5))
         graph_filter = GraphFilter(s, place(theta, working), recurrence) if form.filter else None
-        whole = Factorised(q, k, v, graph_filter, False, key_mask, segments=segments)
+        whole = Factorised(q, k, v, graph_filter, key_mask, segments)
         return Sample(whole, Cotangents(d_out, None, frozenset()))
 
     start = form.keys - form.queries

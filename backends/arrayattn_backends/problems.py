@@ -201,18 +201,16 @@ class Summary(NamedTuple):
 class Factorised(NamedTuple):
     """left·(rightᵀ·v): AGF when there is a `filter`, and otherwise linear attention.
 
-    Here Hk = Hv, and Nq = Nk when `causal`. A query with no allowed key gives zeros.
+    Here Hk = Hv, and every query sees all the unmasked keys. One that has none gives zeros.
     """
 
     q: Array  # (B, H, Nq, D); AGF's u
     k: Array  # (B, Hk, Nk, D)
     v: Array  # (B, Hk, Nk, Dv)
     filter: GraphFilter | None
-    causal: bool
     key_mask: Array | None = None  # (B, Nk), boolean
-    past: Summary | None = None  # earlier keys, when decoding: causal and forward only
-    # Each document attends within itself. Then Nq = Nk, there is no past, and the summary that
-    # the forward returns has the usual shape but no meaning.
+    # Each document attends within itself. Then Nq = Nk, and the summary that the forward returns
+    # has the usual shape but no meaning.
     segments: Segments | None = None
 
 

@@ -88,10 +88,8 @@ class RecurrentKernel(Kernel, Protocol):
 
 
 class FactorisedKernel(Kernel, Protocol):
-    """No causal problem comes to one: `CausalFactors` gives those to the recurrent engine."""
-
     def factorised_forward(self, problem: Factorised) -> tuple[Array, Summary]:
-        """The output, and the summary of all keys, `past` included."""
+        """The output, and the summary of all keys."""
 
     def factorised_backward(
         self, problem: Factorised, summary: Summary, cotangent: Array

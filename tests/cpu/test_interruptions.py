@@ -37,9 +37,9 @@ def long_calls(kernel):
         "rpc": lambda: kernel.pursuit_output(
             Pursued(plain_softmax(short, short, short, 1.0, False, None), 10**9, 1.0, False)
         ),
-        "factorised": lambda: kernel.factorised_forward(Factorised(one, keys, keys, None, False)),
+        "factorised": lambda: kernel.factorised_forward(Factorised(one, keys, keys, None)),
         "factorised backward": lambda: kernel.factorised_backward(
-            Factorised(tall, wide, wide, None, False), summary, tall
+            Factorised(tall, wide, wide, None), summary, tall
         ),
     }
 

@@ -8,7 +8,7 @@ from arrayattn._engines.causal_factors import causal_formula
 from arrayattn._mechanisms.agf import recurrence
 from arrayattn_backends.cpu import recurrent
 from arrayattn_backends.cpu.generated import COMPILED_RUNS
-from arrayattn_backends.cpu.step_program import step_program
+from arrayattn_backends.cpu.step_program import MOST_SLOTS, step_program
 from tests.cpu.oracle import SEEDS
 from tests.states.cases import NAMES, case
 
@@ -21,6 +21,12 @@ def test_our_own_rules_are_compiled_in_any_basis(basis, is_masked):
         fingerprints = {run.fingerprint for run in step_program(formula, wanted).runs}
         assert fingerprints
         assert fingerprints <= COMPILED_RUNS
+
+
+def test_a_filter_with_more_terms_than_slots_takes_the_portable_path():
+    x, theta = np.ones((1, 2, 4)), np.eye(1, MOST_SLOTS + 1)[0]
+    assert "too long" in aa.explain(aa.agf_attention, x, x, x, x, theta, causal=True).reason
+    np.testing.assert_allclose(aa.agf_attention(x, x, x, x, theta, causal=True), x)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from arrayattn._engines.causal_factors import CausalFactors
+from arrayattn._engines.causal_factors import as_recurrent
 from arrayattn_backends.cpu import CpuKernel
 from arrayattn_backends.problems import Factorised, GraphFilter
 from tests.calls import random_call, rounded
@@ -112,13 +112,14 @@ def test_nan_reaches_every_row_that_depends_on_it(fused, instruction_set, name, 
 @pytest.mark.parametrize("filtered", [False, True])
 @pytest.mark.parametrize("threads", [1, 4])
 def test_a_scan_goes_on_from_its_summary(instruction_set, filtered, threads):
-    kernel = CausalFactors(CpuKernel(threads=lambda: threads, _instruction_set=instruction_set))
+    kernel = CpuKernel(threads=lambda: threads, _instruction_set=instruction_set)
     data = np.random.default_rng(0).standard_normal((4, 1, 1, 3000, 18))
 
     def scan(part, past=None):
         q, k, v, s = data[..., part, :]
         graph_filter = GraphFilter(s, np.array([[1.0, 0.5]]), ((1, 0, 0),)) if filtered else None
-        return kernel.factorised_forward(Factorised(q, k, v, graph_filter, True, None, past))
+        problem = as_recurrent(Factorised(q, k, v, graph_filter))
+        return kernel.recurrent_forward(problem._replace(initial=past))
 
     whole, _ = scan(slice(None))
     past = None
