@@ -36,13 +36,13 @@ from arrayattn_backends.tiles import Tile, Tiling, join
 
 def forward(backend: Backend, problem: Pairwise, traced: bool) -> Attended:
     """`traced` says that a library's own autodiff is following."""
-    tiling = Tiling(backend, problem)
-    return Walk(tiling, traced).forward(partial(_forward, tiling, traced))
+    walk = Walk(backend, problem, traced)
+    return walk.forward(partial(_forward, walk.tiling, traced))
 
 
 def live_tiles(backend: Backend, problem: Pairwise, traced: bool) -> LiveTiles:
-    tiling = Tiling(backend, problem)
-    return Walk(tiling, traced).live_tiles(partial(_forward, tiling, traced))
+    walk = Walk(backend, problem, traced)
+    return walk.live_tiles(partial(_forward, walk.tiling, traced))
 
 
 def _forward(tiling: Tiling, traced: bool, live: Columns) -> Attended:
@@ -127,9 +127,9 @@ def _without_spoiled_rows(
 def backward(
     backend: Backend, problem: Pairwise, attended: Attended, cotangents: Cotangents, traced: bool
 ) -> Gradients:
-    tiling = Tiling(backend, problem)
-    run = partial(_backward, tiling, attended, cotangents, traced)
-    return Walk(tiling, traced).backward(attended, cotangents, run)
+    walk = Walk(backend, problem, traced)
+    run = partial(_backward, walk.tiling, attended, cotangents, traced)
+    return walk.backward(attended, cotangents, run)
 
 
 def _backward(

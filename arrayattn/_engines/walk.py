@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from arrayattn_backends.problems import Array, Attended, Cotangents, Gradients
+from arrayattn_backends.problems import Array, Attended, Cotangents, Gradients, Pairwise
+from arrayattn_backends.protocols import Backend
 from arrayattn_backends.skipping.boxes import Boxes
 from arrayattn_backends.skipping.live import Grid, LiveTiles
 from arrayattn_backends.skipping.proof import may_choose_nothing, varies_by_place
@@ -13,6 +14,9 @@ from arrayattn_backends.spoiled import is_at_hand
 from arrayattn_backends.tiles import Tiling
 
 _FEWEST_TILES = 16  # that repay a look at the formula
+# A lazy library's graph takes about 32 KB a tile. It may have this many, or one for every so many
+# tokens of all the heads, which is about the size of the queries.
+_FEW_LAZY_TILES, _TOKENS_PER_LAZY_TILE = 1024, 128
 
 Columns = Callable[[slice], list[slice]]  # the live ones of some rows
 
@@ -20,16 +24,26 @@ Columns = Callable[[slice], list[slice]]  # the live ones of some rows
 class Walk:
     """Autodiff that is `traced` may need a faint tile, so then only hidden ones are left out."""
 
-    def __init__(self, tiling: Tiling, traced: bool) -> None:
-        self.tiling, self.traced = tiling, traced
-        self.backend, self.problem = tiling.backend, tiling.problem
-        self.count = len(tiling.rows) * len(tiling.columns)
+    def __init__(self, backend: Backend, problem: Pairwise, traced: bool) -> None:
+        self.backend, self.problem, self.traced = backend, problem, traced
+        self.tiling = Tiling(backend, problem)
+        while backend.is_lazy and self._graph_outgrows_data():
+            self.tiling = Tiling(backend, problem, 2 * self.tiling.tile_shape[0])
+
+    @property
+    def count(self) -> int:
+        return len(self.tiling.rows) * len(self.tiling.columns)
+
+    def _graph_outgrows_data(self) -> bool:
+        (batch, heads, queries, _), keys = self.problem.q.shape, self.problem.k.shape[2]
+        most = max(batch * heads * (queries + keys) // (2 * _TOKENS_PER_LAZY_TILE), _FEW_LAZY_TILES)
+        return bool(self.count > most and len(self._not_hidden().shared().numbers) > most)
 
     def forward(self, run: Callable[[Columns], Attended]) -> Attended:
         if self.count <= 1:
             return run(lambda _: self.tiling.columns)
         if relevance := self._relevance():
-            return relevance.forward(lambda live: run(self._columns(live)))[0]
+            return relevance.forward(lambda live: run(self._columns(live)))
         return run(self._columns(self._not_hidden()))
 
     def backward(
@@ -46,7 +60,7 @@ class Walk:
         if self.count <= 1:
             return LiveTiles(Grid(1, 1, 1, 1, *self.tiling.tile_shape), np.zeros(1, np.int64))
         if relevance := self._relevance():
-            return self._final(relevance.forward(lambda live: run(self._columns(live)))[1])
+            return self._final(relevance.live_tiles(lambda live: run(self._columns(live))))
         return self._final(self._not_hidden())
 
     def _read(self, x: Array) -> Array | None:

@@ -64,13 +64,13 @@ class Tile(NamedTuple):
 class Tiling:
     """A grid over one problem. A backend that compiles loops gets one tile: cut the problem."""
 
-    def __init__(self, backend: Backend, problem: Pairwise) -> None:
+    def __init__(self, backend: Backend, problem: Pairwise, least_side: int = 1) -> None:
         self.backend, self.problem = backend, problem
         (batch, heads, queries, _), keys = problem.q.shape, problem.k.shape[2]
         accelerated = backend.on_accelerator(problem.q)
         budget = _ACCELERATOR_TILE if accelerated else _CPU_TILE
         side = 1 << (math.isqrt(max(budget // (batch * heads), 1)).bit_length() - 1)
-        side = min(max(side, _SHORTEST_SIDE), _LONGEST_SIDE)
+        side = max(min(max(side, _SHORTEST_SIDE), _LONGEST_SIDE), least_side)
         width = side * side // min(side, queries)
         width = min(width, LONGEST_INNER_AXIS) if accelerated else width
         if backend.compiles_loops:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import arrayattn as aa
+from arrayattn._engines.scoring import Scoring
 from tests.backends import Backend
 from tests.calls import MECHANISMS, random_call
 from tests.libraries import LIBRARIES
@@ -63,6 +64,29 @@ def test_mlx_keeps_no_more_tiles_alive_for_being_lazy(library, mechanism, impl, 
     # Tiles are longer on a GPU. MLX frees from another thread, so its peak varies by a tile or two.
     length = 1024 if backend.library.is_slow else 4096
     assert growth(mlx_peak, backend, mechanism, True, "autodiff", (length, 3 * length)) <= 4.5
+
+
+@pytest.mark.libraries("mlx")
+@pytest.mark.parametrize("window", [None, (200, 0)], ids=["whole", "window"])
+def test_mlx_builds_a_graph_that_is_linear_in_the_length(library, window, monkeypatch):
+    """Its tiles grow only if there would be too many, so a local call's work stays linear too."""
+    monkeypatch.setattr("arrayattn._engines.walk._FEW_LAZY_TILES", 1)
+    score, areas = Scoring.score, []
+
+    def counted(self, tile, q):
+        areas.append(tile.shape[0] * tile.shape[1])
+        return score(self, tile, q)
+
+    def tiles_and_pairs(length):  # of a result that is never evaluated
+        areas.clear()
+        x = library.xp.ones((1, 4, length, 2))
+        aa.softmax_attention(x, x, x, window=window, impl="portable")
+        return np.array([len(areas), sum(areas)])
+
+    monkeypatch.setattr(Scoring, "score", counted)
+    tiles, pairs = tiles_and_pairs(2**14) / tiles_and_pairs(2**12)
+    assert tiles < 4.5
+    assert pairs < 4.5 if window else pairs == 16
 
 
 @pytest.mark.libraries("torch")

@@ -355,6 +355,20 @@ def test_the_band_the_documents_and_the_masks_feed_the_list(impl):
         assert route.visited == expected.mean()
 
 
+@pytest.mark.parametrize(
+    ("impl", "engine"),
+    [
+        ("fused", "arrayattn_backends.cpu.pairwise.PairwiseBinding._forward"),
+        ("portable", "arrayattn._engines.pairwise._forward"),
+    ],
+    ids=IMPLS,
+)
+def test_the_tiles_of_a_rule_that_only_hides_are_listed_without_the_call(impl, engine, monkeypatch):
+    monkeypatch.setattr(engine, lambda *_: pytest.fail("it computed the call"))
+    arguments = (gallery.streaming_attention, *data().values(), 4, 64)
+    assert aa.explain(*arguments, causal=True, impl=impl).visited < 0.4
+
+
 def test_a_route_is_still_a_pair():
     q, k, v = data().values()
     route = aa.explain(aa.softmax_attention, q, k, v)

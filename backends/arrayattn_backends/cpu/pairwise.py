@@ -35,7 +35,7 @@ _WORK_TO_HIDE, _WORK_TO_FADE = 2**28, 2**32
 class PairwiseBinding(Binding):
     def pairwise_forward(self, problem: Pairwise) -> Attended:
         if problem.q.shape[2] > _SIDE and (relevance := self._relevance(problem)):
-            return relevance.forward(partial(self._forward, problem))[0]
+            return relevance.forward(partial(self._forward, problem))
         return self._forward(problem, None)
 
     def pairwise_backward(
@@ -50,7 +50,7 @@ class PairwiseBinding(Binding):
         if problem.far_field is not None and self._far_field:
             return None  # the kernel finds its cut-off as it goes
         if problem.q.shape[2] > _SIDE and (relevance := self._relevance(problem)):
-            live = relevance.forward(partial(self._forward, problem))[1]
+            live = relevance.live_tiles(partial(self._forward, problem))
         else:
             live = self._boxes(problem).search()
         return live if problem.mask is None else live.within(self._to_numpy(problem.mask))

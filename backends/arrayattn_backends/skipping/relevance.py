@@ -64,10 +64,16 @@ class Relevance:
             self.only_hides = np.sum(pairs * matters) >= (1 - _LEAST_SAVING) * np.sum(pairs * shown)
         return bool(np.sum(pairs * ~matters) > _LEAST_SAVING * np.sum(pairs))
 
-    def forward(self, run: Callable[[LiveTiles], Attended]) -> tuple[Attended, LiveTiles]:
+    def forward(self, run: Callable[[LiveTiles], Attended]) -> Attended:
+        return run(self.live_tiles(run)) if self.only_hides else self._fading(run)[0]
+
+    def live_tiles(self, run: Callable[[LiveTiles], Attended]) -> LiveTiles:
+        """Those of `forward`, which it runs only if the choice depends on the result."""
         if self.only_hides:
-            live = not_hidden(self.boxes, self.dtype, self.wide_ints)
-            return run(live), live
+            return not_hidden(self.boxes, self.dtype, self.wide_ints)
+        return self._fading(run)[1]
+
+    def _fading(self, run: Callable[[LiveTiles], Attended]) -> tuple[Attended, LiveTiles]:
         terms = proof.forward_terms(self.formula)
         with np.errstate(all="ignore"):
             self._measure_data()
