@@ -1,5 +1,6 @@
 """Archives, pictures, and how data is split."""
 
+import cProfile
 import io
 import zipfile
 
@@ -137,6 +138,17 @@ def test_folds_cover_the_cases_once_and_keep_the_classes_shares():
         assert not {c.item() for c in rest.values} & {c.item() for c in held.values}
         seen += [case.item() for case in held.values]
     assert sorted(seen) == list(range(30))
+
+
+def test_a_split_makes_no_pass_for_each_class():
+    def calls(classes):
+        images = Images(np.zeros((2000, 1, 1), np.uint8), np.arange(2000) % classes)
+        with cProfile.Profile() as profile:
+            images.split(0.2)
+        return sum(entry.callcount for entry in profile.getstats())
+
+    few = calls(50)
+    assert calls(500) < 2 * few
 
 
 def test_text_splits_between_characters():

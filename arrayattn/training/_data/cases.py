@@ -67,10 +67,9 @@ class _Labelled:
         classes *= not self.regression
         # A fixed seed: every run of a comparison must hold out the same cases.
         shuffled = np.random.default_rng(0).permutation(len(classes))
-        quantile = np.empty(len(classes))
-        for index in range(classes.max() + 1):
-            members = shuffled[classes[shuffled] == index]
-            quantile[members] = (np.arange(len(members)) + 0.5) / len(members)
+        order, sizes = shuffled[np.argsort(classes[shuffled], kind="stable")], np.bincount(classes)
+        places_in_class = np.argsort(order) - (sizes.cumsum() - sizes)[classes]
+        quantile = (places_in_class + 0.5) / sizes[classes]
         held = np.zeros(len(classes), bool)
         held[np.argsort(quantile, kind="stable")[slice(*span(len(classes), share, fold))]] = True
         held &= np.isin(classes, classes[~held])  # no class may vanish from training
