@@ -11,7 +11,7 @@ from arrayattn._mechanisms.agf import Basis, agf_attention, jacobi_pair
 from arrayattn._mechanisms.linear import linear_attention
 from arrayattn._mechanisms.orthogonality import agf_orthogonality
 from arrayattn._mechanisms.rotary import PAIRINGS, rope_in_layer
-from arrayattn._mechanisms.rpc import RULES, rpc_attention
+from arrayattn._mechanisms.rpc import MOST_ITERATIONS, RULES, rpc_attention
 from arrayattn._mechanisms.scaled import scaled_attention
 from arrayattn._mechanisms.softmax import alibi_slopes, softmax_attention
 from arrayattn._routing.dispatch import backend_of
@@ -166,8 +166,8 @@ class RPC(Layer):
         **shared: Unpack[Shared],
     ) -> None:
         super().__init__(width, heads, "kv", **shared)
-        self.iterations, self.lam = count("iterations", iterations), number("lam", lam, least=0)
-        self.rule = choice("rule", rule, RULES)
+        self.iterations = count("iterations", iterations, most=MOST_ITERATIONS)
+        self.lam, self.rule = number("lam", lam, least=0), choice("rule", rule, RULES)
 
     def _call(self, q: Array, k: Array, v: Array, inputs: Inputs) -> BoundCall:
         options = {"iterations": self.iterations, "lam": self.lam, "rule": self.rule}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from arrayattn.layers import read_plugins
 from arrayattn.layers._choices import Choice, Layers, parse_attention, with_own
-from arrayattn.layers.torch import LAYERS, ScaledAttention
+from arrayattn.layers.torch import LAYERS, AGFAttention, ScaledAttention
 from arrayattn.training._errors import InputError
 from arrayattn.training._folders import Source
 
@@ -42,6 +42,15 @@ class Mechanism(NamedTuple):
         """The most tokens that the layer takes, if it learns a weight for each pair of them."""
         scaled = issubclass(self.choice.layer, ScaledAttention)
         return self.options.get("length") if scaled else None
+
+    def main_weights(self, width: int, heads: int, head_width: int) -> int:
+        """Those of the four projections, and of each array that an option can make as large."""
+        layer, given = self.choice.layer, self.options.get
+        keys = values = heads * head_width
+        if layer.causal_only:
+            keys = (given("key_heads") or heads) * (given("key_width") or head_width)
+        order: int = given("order", 0) if issubclass(layer, AGFAttention) else 0
+        return 2 * width * (keys + values) + heads * (self.longest or 0) ** 2 + order
 
 
 class Plugins(NamedTuple):

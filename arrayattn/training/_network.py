@@ -195,9 +195,9 @@ def _attention_layer(settings: Settings, mechanism: Mechanism, causal: bool, imp
 
 def _check_size(settings: Settings, mechanisms: Sequence[Mechanism], layout: Layout) -> None:
     width = settings.width
-    inner = settings.heads * settings.head_width if settings.head_width else width
-    weights = settings.layers * width * (4 * inner + 2 * settings.expansion * width)
-    weights += sum(settings.heads * (m.longest or 0) ** 2 for m in mechanisms)
+    head_width = settings.head_width or width // settings.heads
+    weights = sum(m.main_weights(width, settings.heads, head_width) for m in mechanisms)
+    weights += settings.layers * 2 * settings.expansion * width**2
     weights += width * (layout.inputs + layout.outputs)
     if weights > MAX_WEIGHTS:
         raise InputError(f"the model would have {weights:,} weights; the limit is {MAX_WEIGHTS:,}")

@@ -181,6 +181,7 @@ def test_a_layer_cast_to_sixteen_bits_keeps_its_phase(framework, name):
         ("rope", "time_scale", {"time_scale": 0.0}),
         ("rope", "time_scale", {"time_scale": 1e-320}),
         ("rpc", "iterations", {"iterations": 0}),
+        ("rpc", "at most 10000", {"iterations": 10_001}),
         ("rpc", "rule", {"rule": "newest"}),
         ("agf", "order", {"order": -1}),
         ("agf", "basis", {"basis": "hermite"}),

@@ -52,6 +52,8 @@ def test_options_and_layers():
         ({"positions": "learned"}, "learned positions end"),
         ({"heads": 3}, "3 heads do not divide"),
         ({"width": 16_384, "layers": 256}, "weights; the limit is"),
+        ({"attention": f"gla:key_width={10**15}"}, "weights; the limit is"),
+        ({"attention": f"agf:order={10**15}"}, "weights; the limit is"),
         ({"steps": None, "epochs": 1e30}, "limit of 100,000,000 steps"),
         ({"stepz": 3}, "stepz: there is no such option"),
         ({"dropout": 1.5}, "dropout: input should be less than 1"),
