@@ -132,8 +132,17 @@ def step_plan(
 
     A library's own autodiff will differentiate a `traced` one.
     """
+
+    def finished(nodes: list[Node]) -> list[Node]:
+        # Apart, since one group is computed before the leaves that the next one's branches read.
+        nodes = shielded(nodes) if traced else nodes
+        new = rewritten(nodes, _broadcasting)
+        return [new[x] for x in nodes]
+
+    terms = dict(zip(formula.terms, finished(list(formula.terms.values())), strict=True))
     reads = [read_leaf(x.number) for x in formula.terms if x.name in ("before", "after")]
-    d_terms = {role: d_term_leaf(role, term) for role, term in formula.terms.items()}
+    # A decay that proves to be the same for every feature is one number to an engine.
+    d_terms = {x: d_term_leaf(x, (terms if x == DECAY else formula.terms)[x]) for x in terms}
     leaves, found = [], {}
     if wanted is not None:
         leaves = [
@@ -142,27 +151,25 @@ def step_plan(
             if x.op == "operand" and x.type == "float"
             if formula.operands[x.value].name in wanted
         ]
-        seeds = [(formula.terms[role], d_term) for role, d_term in d_terms.items()]
+        seeds = [(x, _for_each_entry(x, d_terms[role])) for role, x in formula.terms.items()]
         found = gradients([(formula.output, COTANGENT), *seeds], {*leaves, *reads})
         found = dict.fromkeys(reads, ZERO) | found
-
-    def finished(nodes: list[Node]) -> list[Node]:
-        # Apart, since one group is computed before the leaves that the next one's branches read.
-        nodes = shielded(nodes) if traced else nodes
-        new = rewritten(nodes, _broadcasting)
-        return [new[x] for x in nodes]
 
     def finished_at(keys: list[Node]) -> dict[Node, Node]:
         keys = [x for x in keys if x in found]
         return dict(zip(keys, finished([found[x] for x in keys]), strict=True))
 
-    terms = dict(zip(formula.terms, finished(list(formula.terms.values())), strict=True))
     d_reads = {x.value: gradient for x, gradient in finished_at(reads).items()}
     by_operand = finished_at(leaves)
     used = set(in_order(by_operand.values()))
     d_terms = {role: d_term for role, d_term in d_terms.items() if d_term in used}
     needs_reads = not set(reads).isdisjoint([*used, *in_order(d_reads.values())])
     return StepPlan(terms, finished([formula.output])[0], d_reads, by_operand, d_terms, needs_reads)
+
+
+def _for_each_entry(term: Node, d_term: Node) -> Node:
+    is_shared = term.scope in AXES and d_term.scope not in AXES
+    return apply("divide", d_term, WIDTHS[term.scope]) if is_shared else d_term
 
 
 def _broadcasting(node: Node, args: list[Node]) -> Node | None:
