@@ -18,7 +18,11 @@ _ALWAYS_FLOAT = (
     "tanh",
 )
 _BITWISE = {"and": "logical_and", "or": "logical_or", "invert": "logical_not"}
-_AS_LOGIC = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}
+_AS_LOGIC = {
+    **dict.fromkeys(["add", "maximum", "at_least"], "or"),
+    **dict.fromkeys(["multiply", "minimum", "at_most"], "and"),
+}
+ON_CONDITIONS = (*_BITWISE, *_AS_LOGIC, "abs", "floor")  # these give a condition again
 _LARGEST_UNROLLED_POWER = 8
 
 
@@ -40,14 +44,16 @@ def _promoted(*args: Node, least: str = "int") -> list[Node]:
 
 def operate(op: str, *args: Node) -> Node:
     """What NumPy's function would give. It raises `TypeError` where that would."""
-    if op in _AS_LOGIC and all(x.type == "bool" for x in args):
-        op = _AS_LOGIC[op]
+    if all(x.type == "bool" for x in args):
+        if op in ("abs", "floor"):
+            return args[0]
+        op = _AS_LOGIC.get(op, op)
     if op in _BITWISE:
         args = tuple(_promoted(*args, least="bool"))
         if args[0].type == "float":
             raise TypeError(
-                "&, | and ~ take conditions or integers, not floats. They bind tighter than a "
-                "comparison, so write (a < b) & (c < d)"
+                "&, |, ^ and ~ take conditions, or a score rule's integers, and not floats. They "
+                "bind tighter than a comparison, so write (a < b) & (c < d)"
             )
         return apply(_BITWISE[op] if args[0].type == "bool" else f"bitwise_{op}", *args)
     if op == "where":
@@ -80,8 +86,17 @@ def _power(base: Node, exponent: Node) -> Node:
         half = _power(base, constant(int(n) // 2))
         square = apply("multiply", half, half)
         return base if n == 1 else apply("multiply", square, base) if n % 2 else square
+    of_integers = base.type == "int"
     base, exponent = _promoted(base, exponent, least="float")
-    return apply("divide", ONE, base) if n == -1 else apply("pow", base, exponent)
+    if n == -1:
+        return apply("divide", ONE, base)
+    power = apply("pow", base, exponent)
+    if not of_integers:
+        return power
+    # A device's pow may be some roundings off, which `i % 2**n == 0` would notice.
+    is_small = apply("less", apply("abs", power), constant(2.0**22))
+    rounds = apply("logical_and", apply("less_equal", ZERO, exponent), is_small)
+    return apply("where", rounds, apply("floor", apply("add", power, constant(0.5))), power)
 
 
 def _floor_quotient(a: Node, b: Node) -> Node:

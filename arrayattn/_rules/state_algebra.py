@@ -6,9 +6,10 @@ the engine's step, whatever the body looked like.
 
 import math
 from collections.abc import Callable, Iterable
+from itertools import islice
 from typing import NamedTuple
 
-from arrayattn._rules.tape import RuleError, Tape, Traced
+from arrayattn._rules.tape import INPUTS, MOST_STEPS, RuleError, Tape, Traced
 from arrayattn_backends.formulas.graph import AXES
 
 Change = Callable[[Traced], Traced]
@@ -66,21 +67,23 @@ class Algebra:
         self.tape, self.apply = tape, tape.apply
         self.one, self.zero = tape.traced(1.0), tape.traced(0.0)
         self.reads: list[tuple[Traced, Sum]] = []
-        self._reads_state: dict[int, bool] = {}
+        self._reads_state: list[bool] = []  # by step
+        self._logs: dict[int, Traced] = {}
 
     def parts(self, x: Traced) -> tuple[str, list[Traced]]:
         """The operation that made x, and its arguments."""
         op, *args = x._step
-        if op in ("constant", "operand", "width", "read"):
+        if op in INPUTS:
             return op, []
         values = list(self.tape.values.values())
         return op, [values[index] for index in args]
 
     def reads_state(self, x: Traced) -> bool:
-        if x._index not in self._reads_state:
-            op, args = self.parts(x)
-            self._reads_state[x._index] = op == "read" or any(map(self.reads_state, args))
-        return self._reads_state[x._index]
+        known = self._reads_state
+        for y in islice(self.tape.values.values(), len(known), x._index + 1):
+            op, *args = y._step
+            known.append(op == "read" if op in INPUTS else any(known[n] for n in args))
+        return known[x._index]
 
     def factored(self, x: Traced) -> tuple[Traced, Traced]:
         """x as a number times the rest."""
@@ -122,8 +125,8 @@ class Algebra:
         return self.apply(f"sum_{axis}", self.times(a, b))
 
     def plus(self, a: Sum, b: Sum, line: str) -> Sum:
-        if len({a.columns, b.columns} - {"token"}) > 1:
-            raise RuleError("it adds a (D, D) matrix to a (D, Dv) one")
+        if len(a.outers + b.outers) > MOST_STEPS:
+            raise RuleError(f"a matrix may sum {MOST_STEPS} outer products. {self.tape.on_length}")
         columns = a.columns if a.columns != "token" else b.columns
         if a.factor is None or b.factor is None:
             line = a.line if b.factor is None else b.line
@@ -131,11 +134,14 @@ class Algebra:
 
     def product(self, a: Sum, b: Sum, line: str) -> Sum:
         """Element by element."""
-        if len({a.columns, b.columns} - {"token"}) > 1:
-            raise RuleError("it multiplies a (D, D) matrix by a (D, Dv) one, element by element")
         a, b = (b, a) if b.factor is not None else (a, b)
-        if b.factor is not None:
+        if b.factor is not None and b.columns == "like_v":
             raise RuleError(f"it multiplies the state by itself, but {NOT_AFFINE}")
+        if b.factor is not None:  # two squares, each with a diagonal
+            diagonal = self.total([a.factor, *(self.times(x, y) for x, y, _ in a.outers)])
+            assert diagonal is not None
+            on_diagonal = Sum(self.times(diagonal, b.factor), (), b.columns, line)
+            return self.plus(on_diagonal, self.product(a, b._replace(factor=None), line), line)
         found = Sum(None, (), a.columns if a.columns != "token" else b.columns)
         for x, y, _ in b.outers:
             if a.factor is not None and a.columns == axis_of(y) == "like_v":
@@ -156,8 +162,13 @@ class Algebra:
             def keep(x: Traced) -> Traced:
                 return self.apply("where", condition, *[x, self.zero][:: 1 if is_first else -1])
 
+            def keep_for_any_row(y: Traced) -> Traced:
+                if axis_of(condition) == "token":
+                    return keep(y)
+                return self.apply("where", self.apply("sum_like_k", keep(self.one)), y, self.zero)
+
             # Both sides, or NaN in a branch that is not taken would meet a zero.
-            return matrix.mapped(same, keep, keep if axis_of(condition) == "token" else same, line)
+            return matrix.mapped(same, keep, keep_for_any_row, line)
 
         def key(outer: Outer) -> tuple[int, int]:
             return outer.x._index, outer.y._index
@@ -240,12 +251,13 @@ class Algebra:
     def writes(self, state: Sum) -> list[Write]:
         """One for each key that differs by more than a number."""
         by_key: dict[int, tuple[Traced, list[tuple[Traced | None, Traced | None]]]] = {}
+        splitter = _Splitter(self)
         for x, y, line in state.outers:
             number, key = self.factored(x)
             try:
                 if self.reads_state(key):
                     raise RuleError(f"a key depends on the state, but {NOT_AFFINE}")
-                split = _Splitter(self).split(self.times(number, y))
+                split = splitter.split(self.times(number, y))
             except RuleError as error:
                 raise RuleError(f"{error}{line}") from None
             by_key.setdefault(key._index, (key, []))[1].append(split)
@@ -263,6 +275,11 @@ class Algebra:
         return None if constant_of(factor) == 1 else self._log(factor, state.line)
 
     def _log(self, x: Traced, line: str) -> Traced:
+        if x._index not in self._logs:
+            self._logs[x._index] = self._new_log(x, line)
+        return self._logs[x._index]
+
+    def _new_log(self, x: Traced, line: str) -> Traced:
         (op, args), value = self.parts(x), constant_of(x)
         if value is not None and 0 <= value < math.inf:
             return self.tape.traced(math.log(value) if value else -math.inf)
@@ -271,11 +288,12 @@ class Algebra:
         if op == "where":
             return self.apply(op, args[0], *(self._log(y, line) for y in args[1:]))
         if op in ("pow", "sqrt"):
-            return self.times(
-                args[1] if op == "pow" else self.tape.traced(0.5), self._log(args[0], line)
-            )
+            exponent = args[1] if op == "pow" else self.tape.traced(0.5)
+            return self._log_of_power(self._log(args[0], line), exponent)
+        if op == "add" and x._node.type == "float":  # that of conditions is an `or`
+            return self._log_of_sum(self._log(args[0], line), self._log(args[1], line))
         if op in _LOGARITHMS:
-            return self.apply(_LOGARITHMS[op], *(self._log(y, line) for y in args))
+            return self.apply(_LOGARITHMS[op], self._log(args[0], line), self._log(args[1], line))
         if op.startswith("spread") or op == "as_float":
             return self._log(args[0], line)
         raise RuleError(
@@ -284,8 +302,28 @@ class Algebra:
             f"g and write xp.exp(g){line}"
         )
 
+    def _log_of_power(self, log: Traced, exponent: Traced) -> Traced:
+        """0⁰ is one, and the exponent of a zero has no gradient."""
+        found = self.times(exponent, log)
+        if _is_finite_constant(log) or constant_of(exponent):
+            return found
+        of_zero = self.apply("where", self.apply("less", 0.0, exponent), -math.inf, math.inf)
+        of_zero = self.apply("where", exponent, of_zero, 0.0)
+        return self.apply("where", self.apply("equal", log, -math.inf), of_zero, found)
 
-_LOGARITHMS = {"multiply": "add", "divide": "subtract", "add": "logaddexp"}
+    def _log_of_sum(self, a: Traced, b: Traced) -> Traced:
+        """For two zeros, logaddexp's gradient would be NaN."""
+        found = self.apply("logaddexp", a, b)
+        if _is_finite_constant(a) or _is_finite_constant(b):
+            return found
+        return self.apply("where", self.apply("equal", found, -math.inf), -math.inf, found)
+
+
+def _is_finite_constant(x: Traced) -> bool:
+    return x._node.op == "constant" and math.isfinite(x._node.value)
+
+
+_LOGARITHMS = {"multiply": "add", "divide": "subtract"}
 
 
 def is_same(a: Sum, b: Sum) -> bool:

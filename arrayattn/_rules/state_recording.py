@@ -4,10 +4,11 @@ Like a score rule's recording it is JSON, so it crosses `torch.compile` and `tor
 """
 
 import json
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from arrayattn._rules.arithmetic import converted, operate
+from arrayattn._rules.arithmetic import ON_CONDITIONS, converted, operate
 from arrayattn._rules.tape import Step, pruned
 from arrayattn_backends.formulas import graph
 from arrayattn_backends.formulas.graph import ACROSS, AXES, Node, Operand
@@ -23,7 +24,9 @@ from arrayattn_backends.formulas.recurrence import (
 
 DATA = {"q": "like_k", "k": "like_k", "v": "like_v"}
 
-_ON_CONDITIONS = ("and", "or", "invert", "add", "multiply", "maximum", "minimum")
+ON_BOOLEAN_MATRICES = (
+    "it takes + or @ of boolean matrices, which NumPy sums with `or`. Multiply one by 1.0 to count"
+)
 
 
 class StateRecording(NamedTuple):
@@ -34,6 +37,7 @@ class StateRecording(NamedTuple):
     steps: list[Step]
     terms: list[tuple[str, int, int]]  # a role, and its step
     output: int
+    never_all_boolean: Sequence[Sequence[str]] = ()  # or it would sum boolean matrices
 
     def as_text(self) -> str:
         return json.dumps(self, separators=(",", ":"))
@@ -60,13 +64,14 @@ def on_token(op: str, args: list[Node]) -> Node:
         args = [_as_float(x) if op.startswith("spread") else _spread(x, axis) for x in args]
         return graph.apply(op, *args)
     first = int(op == "where")
-    if op not in (*_ON_CONDITIONS, "where") or any(x.type != "bool" for x in args[first:]):
+    if op not in (*ON_CONDITIONS, "where") or any(x.type != "bool" for x in args[first:]):
         args = [*args[:first], *map(_as_float, args[first:])]
     if (axis := graph.joint_scope(args)) in AXES:
         args = [_spread(x, axis) if x.type == "float" and x.op != "constant" else x for x in args]
     found = operate(op, *args)
     # A vector stays one, even where it turns out not to depend on the features.
-    return _spread(found, axis) if axis in AXES and found.scope != axis else found
+    is_lost = axis in AXES and found.scope != axis
+    return converted(_spread(found, axis), found.type) if is_lost else found
 
 
 def _as_float(x: Node) -> Node:
@@ -88,6 +93,11 @@ def recurrence_of(text: str, given: tuple[Operand, ...], basis: Basis = ()) -> R
     recording = state_recording(text)
     operands = (*(Operand(name, kind, "float") for name, kind in DATA.items()), *given)
     places = {operand.name: place for place, operand in enumerate(operands)}
+    for names in recording.never_all_boolean:
+        if all(operands[places[name]].type == "bool" for name in names):
+            raise TypeError(
+                f"{recording.name} was given booleans for {', '.join(names)}: {ON_BOOLEAN_MATRICES}"
+            )
     nodes: list[Node] = []
     for op, *args in recording.steps:
         if op == "constant":

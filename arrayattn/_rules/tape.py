@@ -30,7 +30,8 @@ _SPELLED_OUT = {
     "silu": "x * xp.exp(-xp.logaddexp(-x, 0.0))",
     "relu": "xp.maximum(x, 0.0)",
 }
-_INPUTS = ("constant", "operand", "pair", "width", "read")
+INPUTS = ("constant", "operand", "pair", "width", "read")
+_MISTAKES = (TypeError, AttributeError, IndexError, ValueError, RuntimeError, ArithmeticError)
 
 
 class RuleError(TypeError, ValueError):
@@ -48,14 +49,11 @@ class Tape:
     def __init__(self) -> None:
         self.values: dict[str, Traced] = {}
 
-    def new_value(self, step: Step, node: Node) -> "Traced":
-        return Traced(self, step, node)
-
     def step(self, step: tuple[Any, ...], node: Node) -> "Traced":
         if repr(step) not in self.values:
             if len(self.values) == self.most_steps:
                 raise RuleError(f"a rule may have {self.most_steps} steps. {self.on_length}")
-            self.values[repr(step)] = self.new_value(step, node)
+            self.values[repr(step)] = Traced(self, step, node)
         return self.values[repr(step)]
 
     def input(self, source: str, name: str | int, kind: str, scope: str = "pair") -> "Traced":
@@ -73,13 +71,18 @@ class Tape:
         elif hasattr(x, "shape"):
             self.refuse_array()
         else:
-            raise RuleError(f"expected one of this rule's values or a number, not {x!r}")
+            found = f"a {type(x).__name__}" if isinstance(x, (tuple, list)) else repr(x)
+            raise RuleError(f"expected one of this rule's values or a number, not {found}")
         return self.step(("constant", x), constant(x))
 
     def apply(self, op: str, *given: Any) -> "Traced":
         args = [self.traced(x) for x in given]
         node = operate(op, *(x._node for x in args))
         return self.step((op, *(x._index for x in args)), node)
+
+    def call(self, op: str, *given: Any) -> "Traced":
+        """What one of the body's operators or functions gives."""
+        return self.apply(op, *given)
 
     def refuse_array(self) -> NoReturn:
         raise RuleError(
@@ -92,7 +95,10 @@ class Tape:
         """Gives whatever goes wrong the rule's name, and the user's line."""
         try:
             yield
-        except (TypeError, AttributeError, IndexError, ValueError, RuntimeError) as error:
+        except RecursionError:
+            reason = f"its operations are nested too deeply. {self.on_length}"
+            raise RuleError(f"{name} cannot be a rule: {reason}{definition_of(function)}") from None
+        except _MISTAKES as error:
             advice = "" if isinstance(error, RuleError) else f". {self.on_mistakes}"
             has_place = '\n  File "' in str(error)
             place = "" if has_place else _place(error) or definition_of(function)
@@ -100,7 +106,7 @@ class Tape:
 
 
 def _operator(op: str, *, swapped: bool = False) -> Callable[["Traced", Any], "Traced"]:
-    return lambda x, y: x._tape.apply(op, *((y, x) if swapped else (x, y)))
+    return lambda x, y: x._tape.call(op, *((y, x) if swapped else (x, y)))
 
 
 class Traced:
@@ -132,16 +138,16 @@ class Traced:
     __rxor__ = __xor__
 
     def __neg__(self) -> "Traced":
-        return self._tape.apply("negative", self)
+        return self._tape.call("negative", self)
 
     def __pos__(self) -> "Traced":
         return self
 
     def __abs__(self) -> "Traced":
-        return self._tape.apply("abs", self)
+        return self._tape.call("abs", self)
 
     def __invert__(self) -> "Traced":
-        return self._tape.apply("invert", self)
+        return self._tape.call("invert", self)
 
     def __bool__(self) -> bool:
         raise RuleError(
@@ -169,18 +175,25 @@ class Traced:
         name = _UFUNC_METHODS.get(ufunc.__name__)
         if name is None or method != "__call__" or options:
             raise RuleError(f"NumPy's {ufunc.__name__} cannot be traced: use the functions of xp")
-        result: Traced = getattr(self._tape.traced(args[0]), name)(args[1])
+        first = args[0]
+        if name in _COMPARING.values() and isinstance(first, np.ndarray) and not first.ndim:
+            first = first[()]  # a number has become an array by then
+        result: Traced = getattr(self._tape.traced(first), name)(args[1])
         return result
 
     def __array_function__(self, function: Any, *_: Any) -> NoReturn:
         raise RuleError(f"NumPy's {function.__name__} cannot be traced: use the functions of xp")
 
 
+_COMPARING = {
+    **{"less": "__lt__", "less_equal": "__le__", "greater": "__gt__", "greater_equal": "__ge__"},
+    **{"equal": "__eq__", "not_equal": "__ne__"},
+}
 _UFUNC_METHODS = {
     **{"add": "__add__", "subtract": "__sub__", "multiply": "__mul__", "divide": "__truediv__"},
     **{"floor_divide": "__floordiv__", "remainder": "__mod__", "power": "__pow__"},
-    **{"less": "__lt__", "less_equal": "__le__", "greater": "__gt__", "greater_equal": "__ge__"},
-    **{"equal": "__eq__", "not_equal": "__ne__", "bitwise_and": "__and__", "bitwise_or": "__or__"},
+    **{"bitwise_and": "__and__", "bitwise_or": "__or__", "bitwise_xor": "__xor__"},
+    **_COMPARING,
 }
 
 
@@ -191,7 +204,7 @@ class Namespace:
     _names: tuple[str, ...] = FUNCTIONS
 
     def __init__(self, tape: Tape) -> None:
-        self._apply = tape.apply
+        self._apply = tape.call
 
     def __getattr__(self, name: str) -> Callable[..., Traced]:
         if name in _SPELLED_OUT:
@@ -202,9 +215,9 @@ class Namespace:
             )
         count = 3 if name == "where" else 2 if name in ("logaddexp", "maximum", "minimum") else 1
 
-        def function(*args: Any) -> Traced:
-            if len(args) != count:
-                raise RuleError(f"xp.{name} takes {count} argument{'s' * (count > 1)}")
+        def function(*args: Any, **named: Any) -> Traced:
+            if len(args) != count or named:
+                raise RuleError(f"xp.{name} takes {count} argument{'s' * (count > 1)}, by position")
             return self._apply(name, *args)
 
         return function
@@ -213,6 +226,8 @@ class Namespace:
         return self._apply("pow", x, 2)
 
     def clip(self, x: Any, /, min: Any = None, max: Any = None) -> Any:
+        if min is None and max is None:
+            return +x  # a copy
         x = x if min is None else self._apply("at_least", x, min)
         return x if max is None else self._apply("at_most", x, max)
 
@@ -250,7 +265,7 @@ def pruned(
     steps: list[tuple[Any, ...]], results: list[int]
 ) -> tuple[list[tuple[Any, ...]], list[int]]:
     """Without the steps that lead to no result."""
-    is_input = [step[0] in _INPUTS for step in steps]
+    is_input = [step[0] in INPUTS for step in steps]
     needed = set(results)
     for index in reversed(range(len(steps))):
         if index in needed and not is_input[index]:
