@@ -27,7 +27,7 @@ EXTRAS_bench := train,mlx,jax,nvrtc,bench,peers
 # Prints those of some extras that have wheels for this machine, and says why the others have none.
 INSTALLABLE := $(BIN)/python tests/platforms.py
 
-.PHONY: demo test test-exhaustive clang lint bench bench-quick gpu-wheels test-gpu test-install sanitize test-neon fuzz kill-test
+.PHONY: demo test test-exhaustive clang lint bench bench-quick gpu-wheels test-gpu test-install sanitize test-neon fuzz fuzz-readers fuzz-rules kill-test
 
 demo: $(VENV)/has-demo
 	@$(INSTALLABLE) mlx >/dev/null
@@ -75,8 +75,13 @@ test-gpu: $(if $(ON_A_MAC),$(VENV)/has-test)
 test-install: $(VENV)/has-test
 	$(BIN)/python -m tests.stress.installs $(ARGS)
 
-fuzz: $(VENV)/has-test
+fuzz: fuzz-readers fuzz-rules
+
+fuzz-readers: $(VENV)/has-test
 	$(ONE_THREAD) $(BIN)/python -m tests.stress.fuzz_training $(ARGS)
+
+fuzz-rules: $(VENV)/has-test
+	$(ONE_THREAD) $(BIN)/python -m tests.stress.fuzz_rules $(ARGS)
 
 kill-test: $(VENV)/has-test
 	$(ONE_THREAD) $(BIN)/python -m tests.stress.kill_training $(ARGS)
