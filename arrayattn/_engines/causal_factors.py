@@ -68,9 +68,6 @@ class _OwnNamespace(StateNamespace):
     def zero_row(self, x: Traced) -> float:
         return 0.0
 
-    def sum(self, x: Any, /, axis: int | None = None, keepdims: bool = False) -> Traced:
-        return super().sum(x, axis)
-
     def max(self, x: Traced, axis: int, keepdims: bool) -> Traced:
         return self._apply("largest", x)
 
