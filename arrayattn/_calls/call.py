@@ -152,7 +152,7 @@ class Call(NamedTuple):
 
 
 class Job(NamedTuple):
-    """An operation and its call, as autodiff takes them: a `protocols.Task`."""
+    """An operation and its call, as a backend takes them. It implements `protocols.Job`."""
 
     operation: Operation
     call: Call

@@ -16,7 +16,7 @@ from arrayattn._mechanisms.merging import merge_attention, merge_attention_backw
 from arrayattn._routing.choice import NoKernelError
 from arrayattn._routing.dispatch import type_name
 from arrayattn_backends.problems import Array
-from arrayattn_backends.protocols import Arrays, Backend, Host, Task
+from arrayattn_backends.protocols import Arrays, Backend, Differentiable, Host
 
 Pullback = Callable[[Any], tuple[Any, ...]]
 
@@ -54,7 +54,7 @@ def vjp(
     backend, arrays, host = arguments.backend, arguments.arrays, job.host(arguments.lead)
     is_followed = host.is_followed if host else backend.tracks_gradients
     followed = is_followed(arrays.values())
-    task = _task(job, host, followed)
+    first = _safe_form(job, host, followed)
     # By argument, the arrays that it became.
     available: dict[str, list[str]] = {}
     for name, (label, *_, has_gradient) in arguments.sources.items():
@@ -72,9 +72,9 @@ def vjp(
             None if x is None and job.outputs > 1 else _flat_cotangent(arguments, x, result)
             for x, result in zip(given, results, strict=False)
         ]
-        later, kept = task, results
+        later, kept = first, results
         if not followed and is_followed([x for x in flat if x is not None]):
-            later = _task(job, host, True)
+            later = _safe_form(job, host, True)
             if host:  # what it kept is for the host's backward
                 kept = backend.directly(later.forward, arrays)
         gradients = _backward(backend, later, arrays, kept, flat, wanted)
@@ -86,13 +86,13 @@ def vjp(
 
         return tuple(map(of, asked))
 
-    results = backend.directly(task.forward, arrays)
+    results = backend.directly(first.forward, arrays)
     return arguments.unflatten_all(results[: job.outputs]), pullback
 
 
 def _backward(
     backend: Backend,
-    task: Task,
+    job: Differentiable,
     arrays: Arrays,
     results: Results,
     cotangents: Results,
@@ -104,7 +104,7 @@ def _backward(
     def backward(every: Arrays) -> Results:
         rest = [every.get(str(n)) for n in range(len(results) + len(cotangents))]
         own = {name: every[name] for name in arrays}
-        return task.backward(own, rest[: len(results)], rest[len(results) :], wanted)
+        return job.backward(own, rest[: len(results)], rest[len(results) :], wanted)
 
     return backend.directly(backward, {**arrays, **others}, [arrays[x] for x in wanted])
 
@@ -142,10 +142,10 @@ def _flat_cotangent(arguments: Arguments, cotangent: Array, result: Array) -> Ar
     return xp.reshape(cast(xp, cotangent, out.dtype), tuple(result.shape))
 
 
-def _task(job: Job, host: Host | None, is_followed: bool) -> Task:
+def _safe_form(job: Job, host: Host | None, is_followed: bool) -> Differentiable:
     """Autodiff that follows the arrays would take the results of a CPU kernel for constants."""
     if host:
-        return job if is_followed else host.task(job)
+        return job if is_followed else host.hosted(job)
     if not is_followed:
         return job
     if job.impl == "fused":

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from arrayattn_backends.problems import Array
-from arrayattn_backends.protocols import Axes, Task
+from arrayattn_backends.protocols import Axes, Differentiable
 
 Shape = tuple[int, ...]
 # The axis of an array that the items join, and each item's size on it. None leaves the array alone.
@@ -22,14 +22,14 @@ _MOST_COPIED, _MOST_GROWTH = 2**24, 4
 
 def folded(
     xp: Any,
-    task: Task,
+    job: Differentiable,
     names: Sequence[str | None],
     inputs: Sequence[Array | None],
     mapped: Sequence[bool],
     wanted: Sequence[str] | None,
-    run: Callable[[Task, list[Array]], Sequence[Array]],
+    run: Callable[[Differentiable, list[Array]], Sequence[Array]],
 ) -> list[Array] | None:
-    """`run(task, inputs)` for every item at once, or None if no single call can do that.
+    """`run(job, inputs)` for every item at once, or None if no single call can do that.
 
     The mapped inputs have the items on their first axis, and so has each array that comes back.
     An input with no name is a result or a cotangent. `run` gives the gradients that are `wanted`
@@ -41,13 +41,13 @@ def folded(
     count = next(x.shape[0] for _, x, is_mapped in given if is_mapped)
     shapes = {name: tuple(x.shape[m:]) for name, x, m in given if name}
     own = {name for name, _, is_mapped in given if is_mapped and name}.union(wanted or ())
-    axes = task.axes(shapes)
+    axes = job.axes(shapes)
     if axes is None or count == 0:
         return None
     if own.isdisjoint(axes.parameters):
         axis, places = 0, _in_batch(axes, shapes, own)
     elif own.isdisjoint(axes.headless):
-        axis, places, task = 1, _in_heads(axes, shapes, own), task.with_heads(int(count))
+        axis, places, job = 1, _in_heads(axes, shapes, own), job.with_heads(int(count))
     else:
         return None
 
@@ -67,7 +67,7 @@ def folded(
         x if x is None else _joined(xp, x, count, is_mapped, place(name, x, is_mapped))
         for name, x, is_mapped in zip(names, inputs, mapped, strict=True)
     ]
-    found = run(task, joined)
+    found = run(job, joined)
     if wanted is None:
         return [_parted(xp, x, count, axis) for x in found]
     return [

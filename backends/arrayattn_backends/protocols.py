@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 from arrayattn_backends.problems import (
     Array,
@@ -138,15 +138,15 @@ class TokenwiseKernel(Protocol):
 
 
 class Axes(NamedTuple):
-    """The names of a task's arrays that are not (B or 1, a divisor of H, ...)."""
+    """The names of a job's arrays that are not (B or 1, a divisor of H, ...)."""
 
     parameters: Collection[str] = ()  # (heads, ...)
     headless: Collection[str] = ()  # (B or 1, ...)
     broadcast: Collection[str] = ()  # (B or 1, H or 1, ...)
 
 
-class Task(Hashable, Protocol):
-    """One call of a mechanism, as an autodiff system sees it.
+class Differentiable(Hashable, Protocol):
+    """A job as autodiff sees it. A backend may wrap one, to change where it computes.
 
     Its arrays go by name, and the first is data. Its results are its `outputs`, which have
     derivatives, then whatever the backward wants kept.
@@ -158,9 +158,6 @@ class Task(Hashable, Protocol):
 
     @property
     def outputs(self) -> int: ...
-
-    @property
-    def impl(self) -> str: ...
 
     def output(self, arrays: Arrays) -> Sequence[Array]:
         """The outputs alone, when no backward will follow."""
@@ -176,25 +173,34 @@ class Task(Hashable, Protocol):
     ) -> tuple[Array, ...]:
         """The closed-form gradient of each wanted array. A cotangent of None is zero."""
 
-    def traceable(self) -> "Task":
-        """The same task in array operations alone, which autodiff can see through."""
+    def traceable(self) -> "Differentiable":
+        """The same job in array operations alone, which autodiff can see through."""
 
     def axes(self, names: Collection[str]) -> Axes | None:
         """Those of its arrays, or None if a result depends on its batch item's place."""
 
-    def with_heads(self, times: int) -> "Task":
-        """The same task, which has parameters, for that many times the heads."""
+    def with_heads(self, times: int) -> Self:
+        """The same job, which has parameters, for that many times the heads."""
 
-    def on_numpy(self, views: Arrays) -> tuple["Task", Arrays]:
-        """The same task for NumPy's views of its arrays, and those in the widths that it takes."""
 
-    def shapes_only(self) -> "Task":
-        """The same task with engines that compute nothing, for a compiler's fake arrays."""
+class Job(Differentiable, Protocol):
+    """One call of a mechanism, as a backend is given it."""
+
+    @property
+    def impl(self) -> str: ...
+
+    def traceable(self) -> "Job": ...
+
+    def on_numpy(self, views: Arrays) -> tuple["Job", Arrays]:
+        """The same job for NumPy's views of its arrays, and those in the widths that it takes."""
+
+    def shapes_only(self) -> "Job":
+        """The same job with engines that compute nothing, for a compiler's fake arrays."""
 
     def encode(self) -> tuple[str, list[float], list[int]]:
         """Text, floats and integers that a compiled graph can hold, the last as variables.
 
-        The text's first word names, as `module:function`, what rebuilds the task from the three.
+        The text's first word names, as `module:function`, what rebuilds the job from the three.
         """
 
 
@@ -211,8 +217,8 @@ class Host(Protocol):
     def is_followed(self, arrays: Collection[Array]) -> bool:
         """Whether a transform follows any of these."""
 
-    def task(self, task: Task) -> Task:
-        """The same task, which computes on `views` wherever there are any."""
+    def hosted(self, job: Job) -> Differentiable:
+        """The same job, which computes on `views` wherever there are any."""
 
 
 class Backend(Hashable, Protocol):
@@ -304,8 +310,8 @@ class Backend(Hashable, Protocol):
         The results are the gradients of `likes`, and are split as those are, or else as the data.
         """
 
-    def run(self, task: Task, arrays: Arrays) -> Sequence[Array]:
-        """The task's outputs, linked to the library's autodiff."""
+    def run(self, job: Job, arrays: Arrays) -> Sequence[Array]:
+        """The job's outputs, linked to the library's autodiff."""
 
     def describe(self) -> str:
         """The library's version and devices."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from arrayattn_backends.problems import Array
-from arrayattn_backends.protocols import Arrays, Backend, Host, PairwiseKernel, Task
+from arrayattn_backends.protocols import Arrays, Backend, Host, Job, PairwiseKernel
 
 _KINDS = {"real floating": "float", "integral": "integer", "bool": "bool"}
 
@@ -102,8 +102,8 @@ class StandardBackend:
     ) -> Sequence[Array]:
         return compute(arrays)
 
-    def run(self, task: Task, arrays: Arrays) -> Sequence[Array]:
-        return task.output(arrays)
+    def run(self, job: Job, arrays: Arrays) -> Sequence[Array]:
+        return job.output(arrays)
 
     def describe(self) -> str:
         return str(self.xp.__version__)

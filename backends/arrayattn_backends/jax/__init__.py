@@ -18,7 +18,7 @@ from arrayattn_backends.jax.sharding import (
     without_explicit_axes,
 )
 from arrayattn_backends.problems import Array
-from arrayattn_backends.protocols import Arrays, Backend, PairwiseKernel, Task
+from arrayattn_backends.protocols import Arrays, Backend, Job, PairwiseKernel
 from arrayattn_backends.standard import StandardBackend
 
 _HOST_KERNEL = HostKernel()
@@ -93,18 +93,18 @@ class JaxBackend(StandardBackend):
     ) -> Sequence[Array]:
         return without_explicit_axes(compute, arrays, likes)
 
-    def run(self, task: Task, arrays: Arrays) -> Sequence[Array]:
-        return without_explicit_axes(partial(self._run, task), arrays)
+    def run(self, job: Job, arrays: Arrays) -> Sequence[Array]:
+        return without_explicit_axes(partial(self._run, job), arrays)
 
-    def _run(self, task: Task, arrays: Arrays) -> Sequence[Array]:
+    def _run(self, job: Job, arrays: Arrays) -> Sequence[Array]:
         # Going back, this sums the gradient of an array that a `shard_map`'s devices share.
         arrays = dict(zip(arrays, varying_like([*arrays.values()], arrays), strict=True))
         if not self.tracks_gradients(arrays.values()):
-            return task.output(arrays)
-        if task.impl == "portable":
+            return job.output(arrays)
+        if job.impl == "portable":
             # A custom_vjp rules out forward mode, so here JAX differentiates the forward itself.
-            return task.traceable().output(arrays)
-        return run_differentiable(task, arrays)
+            return job.traceable().output(arrays)
+        return run_differentiable(job, arrays)
 
     def describe(self) -> str:
         return f"{jax.__version__}, {jax.default_backend()}"

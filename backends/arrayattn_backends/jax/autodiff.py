@@ -1,6 +1,6 @@
 """The link to JAX's transforms.
 
-A first derivative is the task's closed-form backward. Anything further differentiates the portable
+A first derivative is the job's closed-form backward. Anything further differentiates the portable
 code afresh, since JAX cannot see into a kernel.
 """
 
@@ -15,7 +15,7 @@ from jax.custom_derivatives import SymbolicZero
 from arrayattn_backends.folding import folded
 from arrayattn_backends.jax.sharding import is_spread, varying_like
 from arrayattn_backends.problems import Array
-from arrayattn_backends.protocols import Arrays, Task
+from arrayattn_backends.protocols import Arrays, Differentiable
 
 
 def _with_twin(compute: Callable[..., Any], trace: Callable[..., Any]) -> Callable[..., Any]:
@@ -26,27 +26,27 @@ def _with_twin(compute: Callable[..., Any], trace: Callable[..., Any]) -> Callab
 
 
 def _foldable(
-    compute: Callable[[Task, Sequence[Array]], Sequence[Array]],
-    task: Task,
+    compute: Callable[[Differentiable, Sequence[Array]], Sequence[Array]],
+    job: Differentiable,
     names: Sequence[str | None],
     wanted: Sequence[str] | None,
     inputs: Sequence[Array],
 ) -> tuple[Array, ...]:
-    """`compute(task, inputs)`, which `vmap` makes one call of. The rest is as `folded` takes it."""
+    """`compute(job, inputs)`, which `vmap` makes one call of. The rest is as `folded` takes it."""
 
     def plain(inputs: Sequence[Array]) -> tuple[Array, ...]:
-        return tuple(compute(task, inputs))
+        return tuple(compute(job, inputs))
 
     # With no trace, custom_vmap would start one, and a callback would be compiled for each call.
     if not any(isinstance(x, jax.core.Tracer) for x in inputs) or is_spread(inputs):
         return plain(inputs)
 
-    def again(task: Task, joined: Sequence[Array]) -> Sequence[Array]:
-        return _foldable(compute, task, names, wanted, joined)
+    def again(job: Differentiable, joined: Sequence[Array]) -> Sequence[Array]:
+        return _foldable(compute, job, names, wanted, joined)
 
     def rule(_: int, batched: Sequence[Any], inputs: Sequence[Array]) -> tuple[Any, Any]:
         mapped = [bool(x) for x in batched[0]]
-        found: Sequence[Array] | None = folded(jnp, task, names, inputs, mapped, wanted, again)
+        found: Sequence[Array] | None = folded(jnp, job, names, inputs, mapped, wanted, again)
         if found is None:
             found = jax.vmap(plain, ([0 if x else None for x in mapped],))(inputs)
         return tuple(found), (True,) * len(found)
@@ -57,38 +57,38 @@ def _foldable(
     return results
 
 
-def run_differentiable(task: Task, arrays: Arrays) -> Sequence[Array]:
-    names, traceable = tuple(arrays), task.traceable()
+def run_differentiable(job: Differentiable, arrays: Arrays) -> Sequence[Array]:
+    names, traceable = tuple(arrays), job.traceable()
 
     def named(inputs: Sequence[Array]) -> Arrays:
         return dict(zip(names, inputs, strict=True))
 
     def output(*inputs: Array) -> tuple[Array, ...]:
-        return _foldable(lambda task, x: task.output(named(x)), task, names, None, inputs)
+        return _foldable(lambda job, x: job.output(named(x)), job, names, None, inputs)
 
     def with_kept(inputs: Sequence[Array]) -> tuple[Array, ...]:
-        return _foldable(lambda task, x: task.forward(named(x)), task, names, None, inputs)
+        return _foldable(lambda job, x: job.forward(named(x)), job, names, None, inputs)
 
     def forward(*given: Any) -> tuple[Any, Any]:
         inputs = tuple(x.value for x in given)
         perturbed = [name for name, x in zip(names, given, strict=True) if x.perturbed]
-        wanted = [name for name in perturbed if name in task.variables]
+        wanted = [name for name in perturbed if name in job.variables]
         results = _with_twin(with_kept, lambda x: traceable.forward(named(x)))(inputs)
         # A dictionary's keys are static, so they carry what this trace wants to its backward.
-        return results[: task.outputs], (inputs, results, dict.fromkeys(wanted, ()))
+        return results[: job.outputs], (inputs, results, dict.fromkeys(wanted, ()))
 
     def backward(kept: Any, given: Sequence[Array]) -> tuple[Array | None, ...]:
         inputs, results, wanted = kept
         cotangents = [None if isinstance(x, SymbolicZero) else x for x in given]
 
-        def pull_back(task: Task, operands: Sequence[Array]) -> Sequence[Array]:
+        def pull_back(job: Differentiable, operands: Sequence[Array]) -> Sequence[Array]:
             arrays, rest = named(operands[: len(names)]), operands[len(names) :]
-            return task.backward(arrays, rest[task.outputs :], rest[: task.outputs], list(wanted))
+            return job.backward(arrays, rest[job.outputs :], rest[: job.outputs], list(wanted))
 
         def compute(inputs: Any, results: Any, cotangents: Any) -> Any:
             rest = [*cotangents, *results]
             labels = [*names, *[None] * len(rest)]
-            return _foldable(pull_back, task, labels, list(wanted), [*inputs, *rest])
+            return _foldable(pull_back, job, labels, list(wanted), [*inputs, *rest])
 
         def trace(inputs: Any, _: Any, cotangents: Any) -> Any:
             results = traceable.forward(named(inputs))

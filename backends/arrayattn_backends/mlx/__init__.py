@@ -22,7 +22,7 @@ from arrayattn_backends.mlx.tracing import (
     tells_of_transforms,
 )
 from arrayattn_backends.problems import Array
-from arrayattn_backends.protocols import Arrays, Backend, Host, PairwiseKernel, Task
+from arrayattn_backends.protocols import Arrays, Backend, Differentiable, Host, Job, PairwiseKernel
 from arrayattn_backends.standard import StandardBackend
 
 _HAS_HOST = tells_of_transforms()
@@ -113,18 +113,22 @@ class MlxBackend(StandardBackend):
         step = mappable(lambda x: compute(dict(zip(arrays, x, strict=True))), len(arrays))
         return step(list(arrays.values()))
 
-    def run(self, task: Task, arrays: Arrays) -> Sequence[Array]:
-        if task.impl != "portable" and self.host(next(iter(arrays.values()))):
-            if not is_followed(arrays.values()):
-                return OnHost(task, ()).output(arrays)
-            # NumPy would compute every gradient, where MLX leaves out those that nobody reads.
-            lead, *others = task.variables
-            task = OnHost(task, (lead, *(x for x in others if is_followed([arrays[x]]))))
-        names = (*task.variables, *(name for name in arrays if name not in task.variables))
+    def run(self, job: Job, arrays: Arrays) -> Sequence[Array]:
+        if job.impl == "portable" or not self.host(next(iter(arrays.values()))):
+            return self._linked(job, arrays)
+        if not is_followed(arrays.values()):
+            return OnHost(job, ()).output(arrays)
+        # NumPy would compute every gradient, where MLX leaves out those that nobody reads.
+        lead, *others = job.variables
+        followed = (lead, *(x for x in others if is_followed([arrays[x]])))
+        return self._linked(OnHost(job, followed), arrays)
+
+    def _linked(self, job: Differentiable, arrays: Arrays) -> Sequence[Array]:
+        names = (*job.variables, *(name for name in arrays if name not in job.variables))
         inputs = [arrays[name] for name in names]
         # On a CPU, mx.compile calls a C++ compiler for each fused group, which costs seconds.
-        forward = differentiable(task, names, on_gpu=self.on_accelerator(inputs[0]))
-        return forward(inputs)[: task.outputs]
+        forward = differentiable(job, names, on_gpu=self.on_accelerator(inputs[0]))
+        return forward(inputs)[: job.outputs]
 
     def describe(self) -> str:
         return f"{metadata.version('mlx')}, {mx.default_device().type.name}"

@@ -1,6 +1,6 @@
 """The link to MLX's function transforms.
 
-A first derivative is the task's closed-form backward. Anything further differentiates the portable
+A first derivative is the job's closed-form backward. Anything further differentiates the portable
 code afresh: treating the saved softmax statistics as constants would be silently wrong.
 """
 
@@ -13,7 +13,7 @@ import mlx.core as mx
 from arrayattn_backends.folding import folded
 from arrayattn_backends.mlx.namespace import xp
 from arrayattn_backends.problems import Array
-from arrayattn_backends.protocols import Task
+from arrayattn_backends.protocols import Differentiable
 
 Arrays = Sequence[Array]
 Step = Callable[[Arrays], Arrays]
@@ -114,52 +114,52 @@ def _with_derivatives(
     return run
 
 
-def _forward(task: Task, names: tuple[str, ...], inputs: Arrays) -> Arrays:
-    return task.forward(dict(zip(names, inputs, strict=True)))
+def _forward(job: Differentiable, names: tuple[str, ...], inputs: Arrays) -> Arrays:
+    return job.forward(dict(zip(names, inputs, strict=True)))
 
 
 @lru_cache(maxsize=256)
-def differentiable(task: Task, names: tuple[str, ...], on_gpu: bool) -> Step:
-    """The task's forward, as a function of the named arrays. Its variables must come first."""
+def differentiable(job: Differentiable, names: tuple[str, ...], on_gpu: bool) -> Step:
+    """The job's forward, as a function of the named arrays. Its variables must come first."""
 
     def forward(inputs: Arrays) -> Arrays:
-        return _forward(task, names, inputs)
+        return _forward(job, names, inputs)
 
-    def again(task: Task, inputs: Arrays) -> Arrays:
-        return differentiable(task, names, on_gpu)(inputs)
+    def again(job: Differentiable, inputs: Arrays) -> Arrays:
+        return differentiable(job, names, on_gpu)(inputs)
 
     return _with_derivatives(
         # MLX skips a compile inside a transform, so one around the backward would never apply.
         mx.compile(forward) if on_gpu else forward,
-        lambda inputs: _forward(task.traceable(), names, inputs),
-        lambda inputs, mapped: folded(xp, task, names, inputs, mapped, None, again),
-        len(task.variables),
-        lambda inputs, results, cotangents: _gradients(task, names, on_gpu)(
-            (*cotangents[: task.outputs], *inputs, *map(mx.stop_gradient, results))
+        lambda inputs: _forward(job.traceable(), names, inputs),
+        lambda inputs, mapped: folded(xp, job, names, inputs, mapped, None, again),
+        len(job.variables),
+        lambda inputs, results, cotangents: _gradients(job, names, on_gpu)(
+            (*cotangents[: job.outputs], *inputs, *map(mx.stop_gradient, results))
         ),
     )
 
 
 @lru_cache(maxsize=256)
-def _gradients(task: Task, names: tuple[str, ...], on_gpu: bool) -> Step:
-    """(*cotangents, *arrays, *results) → the gradients of the task's variables."""
-    outputs, stop = task.outputs, task.outputs + len(names)
+def _gradients(job: Differentiable, names: tuple[str, ...], on_gpu: bool) -> Step:
+    """(*cotangents, *arrays, *results) → the gradients of the job's variables."""
+    outputs, stop = job.outputs, job.outputs + len(names)
 
-    def backward(task: Task, operands: Arrays, results: Arrays) -> Arrays:
+    def backward(job: Differentiable, operands: Arrays, results: Arrays) -> Arrays:
         # MLX does not say which gradients it wants, but never evaluates the others.
         arrays = dict(zip(names, operands[outputs:stop], strict=True))
-        return task.backward(arrays, results, operands[:outputs], task.variables)
+        return job.backward(arrays, results, operands[:outputs], job.variables)
 
     def trace(operands: Arrays) -> Arrays:
-        traceable = task.traceable()
+        traceable = job.traceable()
         return backward(traceable, operands, _forward(traceable, names, operands[outputs:stop]))
 
-    def again(task: Task, operands: Arrays) -> Arrays:
-        return _gradients(task, names, on_gpu)(operands)
+    def again(job: Differentiable, operands: Arrays) -> Arrays:
+        return _gradients(job, names, on_gpu)(operands)
 
     def fold(operands: Arrays, mapped: Sequence[bool]) -> Arrays | None:
         labels = [*[None] * outputs, *names, *[None] * (len(operands) - stop)]
-        return folded(xp, task, labels, operands, mapped, task.variables, again)
+        return folded(xp, job, labels, operands, mapped, job.variables, again)
 
-    variables = outputs + len(task.variables)
-    return _with_derivatives(lambda x: backward(task, x, x[stop:]), trace, fold, variables)
+    variables = outputs + len(job.variables)
+    return _with_derivatives(lambda x: backward(job, x, x[stop:]), trace, fold, variables)

@@ -12,7 +12,7 @@ import numpy as np
 
 from arrayattn_backends.mlx import tracing
 from arrayattn_backends.problems import Array
-from arrayattn_backends.protocols import Arrays, Axes, Task
+from arrayattn_backends.protocols import Arrays, Axes, Job
 
 
 def _widened(x: Array) -> Array:
@@ -33,30 +33,26 @@ def from_numpy(x: Array, dtype: mx.Dtype | None = None) -> Array:
 
 
 class OnHost(NamedTuple):
-    """A task that computes on NumPy's views, if they can be had and it may take a kernel.
+    """A job that computes on NumPy's views, if they can be had and it may take a kernel.
 
     It widens bfloat16 either way, so that `mx.vmap`'s trace has the results that its call will. The
     output is then kept in float32 too, as the last result.
     """
 
-    task: Task
+    job: Job
     variables: tuple[str, ...]
 
     @property
     def outputs(self) -> int:
-        return self.task.outputs
-
-    @property
-    def impl(self) -> str:
-        return self.task.impl
+        return self.job.outputs
 
     def _compute(self, method: str, arrays: Arrays) -> list[Array]:
         arrays = {name: _widened(x) for name, x in arrays.items()}
-        views = None if self.impl == "portable" else HOST.views(arrays)
+        views = None if self.job.impl == "portable" else HOST.views(arrays)
         if views is None:
-            return list(getattr(self.task, method)(arrays))
-        task, views = self.task.on_numpy(views)
-        return [from_numpy(x) for x in getattr(task, method)(views)]
+            return list(getattr(self.job, method)(arrays))
+        job, views = self.job.on_numpy(views)
+        return [from_numpy(x) for x in getattr(job, method)(views)]
 
     def output(self, arrays: Arrays) -> Sequence[Array]:
         (out, *others), dtype = self._compute("output", arrays), next(iter(arrays.values())).dtype
@@ -77,35 +73,26 @@ class OnHost(NamedTuple):
             results = [results[-1], *results[1:-1]]
         wide = {name: _widened(x) for name, x in arrays.items()}
         cotangents = [_widened(x) for x in cotangents]
-        views = None if self.impl == "portable" else HOST.views(wide)
+        views = None if self.job.impl == "portable" else HOST.views(wide)
         rest = None if views is None else _views([*results, *cotangents])
         if views is None or rest is None:
             if views is not None:  # only the kernel gets the same bits for its logits again
-                results = self.task.forward(wide)
-            found = zip(wanted, self.task.backward(wide, results, cotangents, wanted), strict=True)
+                results = self.job.forward(wide)
+            found = zip(wanted, self.job.backward(wide, results, cotangents, wanted), strict=True)
             return tuple(x.astype(arrays[name].dtype) for name, x in found)
-        task, views = self.task.on_numpy(views)
-        gradients = task.backward(views, rest[: len(results)], rest[len(results) :], wanted)
+        job, views = self.job.on_numpy(views)
+        gradients = job.backward(views, rest[: len(results)], rest[len(results) :], wanted)
         found = zip(wanted, gradients, strict=True)
         return tuple(from_numpy(x, arrays[name].dtype) for name, x in found)
 
-    def traceable(self) -> Task:
-        return self._replace(task=self.task.traceable())
+    def traceable(self) -> "OnHost":
+        return self._replace(job=self.job.traceable())
 
     def axes(self, names: Collection[str]) -> Axes | None:
-        return self.task.axes(names)
+        return self.job.axes(names)
 
-    def with_heads(self, times: int) -> Task:
-        return self._replace(task=self.task.with_heads(times))
-
-    def on_numpy(self, views: Arrays) -> tuple[Task, Arrays]:
-        return self.task.on_numpy(views)
-
-    def shapes_only(self) -> Task:
-        return self._replace(task=self.task.shapes_only())
-
-    def encode(self) -> tuple[str, list[float], list[int]]:
-        return self.task.encode()
+    def with_heads(self, times: int) -> "OnHost":
+        return self._replace(job=self.job.with_heads(times))
 
 
 class MlxHost:
@@ -121,8 +108,8 @@ class MlxHost:
     def is_followed(self, arrays: Collection[Array]) -> bool:
         return tracing.is_followed(arrays)
 
-    def task(self, task: Task) -> Task:
-        return OnHost(task, task.variables)
+    def hosted(self, job: Job) -> OnHost:
+        return OnHost(job, job.variables)
 
 
 HOST = MlxHost()

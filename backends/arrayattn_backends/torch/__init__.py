@@ -14,7 +14,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 from arrayattn_backends.cpu import CpuKernel
 from arrayattn_backends.metal import DTYPES
 from arrayattn_backends.problems import Array
-from arrayattn_backends.protocols import Arrays, Backend, PairwiseKernel, Task
+from arrayattn_backends.protocols import Arrays, Backend, Job, PairwiseKernel
 from arrayattn_backends.standard import StandardBackend
 from arrayattn_backends.torch import operators as operators  # a saved graph needs them registered
 from arrayattn_backends.torch.autograd import has_tangent, is_transformed, run_recorded
@@ -157,20 +157,20 @@ class TorchBackend(StandardBackend):
             return (metal_kernel(self),)
         return f"there is no kernel for torch's {like.device.type} device"
 
-    def run(self, task: Task, arrays: Arrays) -> Sequence[Array]:
+    def run(self, job: Job, arrays: Arrays) -> Sequence[Array]:
         if torch.compiler.is_compiling():
             from arrayattn_backends.torch.compiled import run_in_graph  # slow to import
 
             tensors = list(arrays.values())
             return list(
-                run_in_graph(*task.encode(), " ".join(arrays), tensors, has_tangent(tensors))
+                run_in_graph(*job.encode(), " ".join(arrays), tensors, has_tangent(tensors))
             )
         # This tracer would record a kernel's result as a constant.
         if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             raise RuntimeError("torch.jit.trace cannot record this: use torch.compile or export")
         if self.tracks_gradients(arrays.values()):
-            return run_recorded(task, arrays)
-        return task.output(arrays)
+            return run_recorded(job, arrays)
+        return job.output(arrays)
 
     def describe(self) -> str:
         devices = [f"cpu ({torch.get_num_threads()} threads)"]

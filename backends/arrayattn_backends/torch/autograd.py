@@ -1,6 +1,6 @@
 """The link to eager autograd and to torch.func.
 
-A first derivative is the task's closed-form backward, on a kernel where one applies. Anything
+A first derivative is the job's closed-form backward, on a kernel where one applies. Anything
 further differentiates the portable code afresh from the inputs: treating the saved softmax
 statistics as constants would be silently wrong.
 """
@@ -18,7 +18,7 @@ from torch.autograd import forward_ad
 
 from arrayattn_backends.folding import folded
 from arrayattn_backends.problems import Array
-from arrayattn_backends.protocols import Arrays, Task
+from arrayattn_backends.protocols import Arrays, Differentiable
 
 Tensors = Sequence[Array]
 
@@ -39,15 +39,15 @@ def is_transformed(arrays: Iterable[Array]) -> bool:
     return False
 
 
-def run_recorded(task: Task, arrays: Arrays) -> Tensors:
-    return _record(_Forward(task, tuple(arrays)), *arrays.values())[: task.outputs]
+def run_recorded(job: Differentiable, arrays: Arrays) -> Tensors:
+    return _record(_Forward(job, tuple(arrays)), *arrays.values())[: job.outputs]
 
 
 @dataclass(frozen=True)
 class _Forward:
     """arrays → (*outputs, *saved)."""
 
-    task: Task
+    job: Differentiable
     names: tuple[str, ...]
 
     @property
@@ -56,36 +56,36 @@ class _Forward:
         return len(self.names)
 
     def compute(self, inputs: Tensors) -> Tensors:
-        return self.task.forward(dict(zip(self.names, inputs, strict=True)))
+        return self.job.forward(dict(zip(self.names, inputs, strict=True)))
 
     def trace(self, inputs: Tensors) -> Tensors:
         """The outputs that have derivatives, in operations that autograd can follow."""
-        return self.task.traceable().output(dict(zip(self.names, inputs, strict=True)))
+        return self.job.traceable().output(dict(zip(self.names, inputs, strict=True)))
 
 
 @dataclass(frozen=True)
 class _Backward:
     """(*cotangents, *arrays, *outputs, *saved) → the wanted gradients."""
 
-    task: Task
+    job: Differentiable
     names: tuple[str, ...]
     wanted: tuple[str, ...]
 
     @property
     def variables(self) -> int:
-        return self.task.outputs + len(self.names)
+        return self.job.outputs + len(self.names)
 
     def _split(self, inputs: Tensors) -> tuple[Tensors, Arrays, Tensors]:
-        start, stop = self.task.outputs, self.variables
+        start, stop = self.job.outputs, self.variables
         return inputs[:start], dict(zip(self.names, inputs[start:stop], strict=True)), inputs[stop:]
 
     def compute(self, inputs: Tensors) -> Tensors:
         cotangents, arrays, results = self._split(inputs)
-        return self.task.backward(arrays, results, cotangents, self.wanted)
+        return self.job.backward(arrays, results, cotangents, self.wanted)
 
     def trace(self, inputs: Tensors) -> Tensors:
-        task, (cotangents, arrays, _) = self.task.traceable(), self._split(inputs)
-        return task.backward(arrays, task.forward(arrays), cotangents, self.wanted)
+        job, (cotangents, arrays, _) = self.job.traceable(), self._split(inputs)
+        return job.backward(arrays, job.forward(arrays), cotangents, self.wanted)
 
 
 def _scatter(values: Tensors, slots: Sequence[int], rest: Tensors) -> tuple[Array, ...]:
@@ -112,16 +112,16 @@ def _or_zeros(arrays: Tensors, likes: Tensors) -> tuple[Array, ...]:
 def _as_one_call(
     step: _Forward | _Backward, inputs: Tensors, in_dims: Sequence[int | None]
 ) -> Tensors | None:
-    before, wanted = (0, None) if isinstance(step, _Forward) else (step.task.outputs, step.wanted)
+    before, wanted = (0, None) if isinstance(step, _Forward) else (step.job.outputs, step.wanted)
     pairs = zip(inputs, in_dims, strict=True)
     return folded(
         array_api_compat.torch,
-        step.task,
+        step.job,
         [*[None] * before, *step.names, *[None] * (len(inputs) - step.variables)],
         [x if axis is None else x.movedim(axis, 0) for x, axis in pairs],
         [axis is not None for axis in in_dims],
         wanted,
-        lambda task, joined: _record(replace(step, task=task), *joined),
+        lambda job, joined: _record(replace(step, job=job), *joined),
     )
 
 
@@ -136,7 +136,7 @@ class _Recorded(torch.autograd.Function):
         ctx.step, *arrays = inputs
         ctx.input_count, ctx.output_count = len(arrays), len(output)
         is_forward = isinstance(ctx.step, _Forward)
-        ctx.mark_non_differentiable(*(output[ctx.step.task.outputs :] if is_forward else ()))
+        ctx.mark_non_differentiable(*(output[ctx.step.job.outputs :] if is_forward else ()))
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*arrays, *(output if is_forward else ()))
         ctx.save_for_forward(*arrays)
@@ -149,8 +149,8 @@ class _Recorded(torch.autograd.Function):
         if not slots or all(x is None for x in cotangents):
             return (None, *nothing)
         if isinstance(step, _Forward):
-            backward = _Backward(step.task, step.names, tuple(step.names[slot] for slot in slots))
-            operands = (*cotangents[: step.task.outputs], *saved)
+            backward = _Backward(step.job, step.names, tuple(step.names[slot] for slot in slots))
+            operands = (*cotangents[: step.job.outputs], *saved)
             if torch.is_grad_enabled() or is_transformed(operands):
                 gradients = _record(backward, *operands)
             else:

@@ -1,6 +1,6 @@
-"""One opaque torch operator for a task's forward, and one for its backward.
+"""One opaque torch operator for a job's forward, and one for its backward.
 
-Tile loops written in Python would otherwise be unrolled, and recompiled for every length. A task
+Tile loops written in Python would otherwise be unrolled, and recompiled for every length. A job
 comes as its `encode` gave it, and names as one text with spaces between them.
 """
 
@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from arrayattn_backends.problems import Array
-from arrayattn_backends.protocols import Arrays, Task
+from arrayattn_backends.protocols import Arrays, Job
 
 
 def rebuild(
     text: str, floats: list[float], integers: list[int], names: str, tensors: list[Tensor]
-) -> tuple[Task, Arrays]:
-    task = pkgutil.resolve_name(text.split(maxsplit=1)[0])(text, floats, integers, tensors[0])
-    return task, dict(zip(names.split(), tensors, strict=True))
+) -> tuple[Job, Arrays]:
+    job = pkgutil.resolve_name(text.split(maxsplit=1)[0])(text, floats, integers, tensors[0])
+    return job, dict(zip(names.split(), tensors, strict=True))
 
 
 def _owned(results: Sequence[Array], others: Sequence[Tensor]) -> list[Tensor]:
@@ -37,16 +37,16 @@ def _owned(results: Sequence[Array], others: Sequence[Tensor]) -> list[Tensor]:
 def forward(
     text: str, floats: list[float], integers: list[int], names: str, tensors: list[Tensor]
 ) -> list[Tensor]:
-    task, arrays = rebuild(text, floats, integers, names, tensors)
-    return _owned(task.forward(arrays), tensors)
+    job, arrays = rebuild(text, floats, integers, names, tensors)
+    return _owned(job.forward(arrays), tensors)
 
 
 @forward.register_fake
 def _(
     text: str, floats: list[float], integers: list[int], names: str, tensors: list[Tensor]
 ) -> list[Tensor]:
-    task, arrays = rebuild(text, floats, integers, names, tensors)
-    return [x.new_empty(x.shape) for x in task.shapes_only().forward(arrays)]
+    job, arrays = rebuild(text, floats, integers, names, tensors)
+    return [x.new_empty(x.shape) for x in job.shapes_only().forward(arrays)]
 
 
 @torch.library.custom_op("arrayattn::backward", mutates_args=())
@@ -60,8 +60,8 @@ def backward(
     results: list[Tensor],
     cotangents: list[Tensor],
 ) -> list[Tensor]:
-    task, arrays = rebuild(text, floats, integers, names, tensors)
-    gradients = task.backward(arrays, results, cotangents, wanted.split())
+    job, arrays = rebuild(text, floats, integers, names, tensors)
+    gradients = job.backward(arrays, results, cotangents, wanted.split())
     return _owned(gradients, [*tensors, *results, *cotangents])
 
 
