@@ -71,7 +71,7 @@ def _own(name: str, number: Any, axis: str) -> Held:
     return Held(leaf(name, "float", axis, number), axis)
 
 
-class Run(NamedTuple):
+class ElementwiseRun(NamedTuple):
     """Elementwise work from slots to slots. Those of our own rules are compiled in."""
 
     inputs: list[Node]
@@ -108,7 +108,7 @@ class _Pass:
         self.formula, self.kept = formula, kept
         self.actions: list[_Action] = []
         self.held: set[Held] = set()
-        self.runs: list[Run] = []
+        self.runs: list[ElementwiseRun] = []
         self.head_values: list[tuple[int, int]] = []
 
     def _head_slot(self, node: Node) -> int | None:
@@ -205,9 +205,9 @@ class _Pass:
                     free[x.axis].append(slots[x])
         return slots, counts
 
-    def _run(self, action: _Action) -> Run:
+    def _run(self, action: _Action) -> ElementwiseRun:
         inputs = [x.node for x in action.reads]
-        run = Run(inputs, [x.node for x in action.writes])
+        run = ElementwiseRun(inputs, [x.node for x in action.writes])
         self.runs.append(run)
         return run
 
@@ -318,7 +318,7 @@ class StepProgram(NamedTuple):
     recording: Array | None  # a backward's first pass
     gradients: tuple[int, ...]  # the places of the operands that get one
     is_too_large: bool
-    runs: list[Run]
+    runs: list[ElementwiseRun]
 
 
 @lru_cache(maxsize=512)

@@ -11,7 +11,7 @@ from arrayattn._engines.causal_factors import causal_formula
 from arrayattn._mechanisms.rfa import rfa_formula
 from arrayattn._mechanisms.softmax import softmax_formula
 from arrayattn_backends.cpu.program import number_of, whole_plan
-from arrayattn_backends.cpu.step_program import Run, step_program
+from arrayattn_backends.cpu.step_program import ElementwiseRun, step_program
 from arrayattn_backends.formulas.source import run_source, source
 
 FOLDER = Path(__file__).resolve().parents[1]
@@ -29,9 +29,9 @@ FORMULAS = {
 }
 
 
-def runs() -> dict[str, Run]:
+def runs() -> dict[str, ElementwiseRun]:
     """The elementwise work of causal AGF and linear attention, which is the same in any basis."""
-    found: dict[str, Run] = {}
+    found: dict[str, ElementwiseRun] = {}
     for basis, is_masked in itertools.product([None, ()], [False, True]):
         formula = causal_formula(basis, is_masked)
         for wanted in (None, frozenset(x.name for x in formula.operands)):
