@@ -101,8 +101,8 @@ def _strips(backend: Backend, tokens: Array) -> list[slice]:
     batch, heads, length, width = tokens.shape
     if backend.compiles_loops:  # which would trace each strip, and fuses the passes anyway
         return [slice(0, length)]
-    if backend.on_accelerator(tokens):
-        return spans(length, max(length, 1) if backend.name == "mlx" else LONGEST_INNER_AXIS)
+    if backend.on_accelerator(tokens):  # a lazy library would hold every strip at once
+        return spans(length, max(length, 1) if backend.is_lazy else LONGEST_INNER_AXIS)
     return spans(length, max(_CPU_STRIP // (batch * heads * width), _SHORTEST_STRIP))
 
 

@@ -92,10 +92,10 @@ class ScoreRuleInParts(ScoreRule):
 def _on_host_if_quicker(
     call: Call, work: Callable[..., Arrays], problem: Pairwise, *arrays: Array | None
 ) -> Arrays:
-    """`work(backend, problem, *arrays)`, by NumPy where torch's small operations would show."""
+    """`work(backend, problem, *arrays)`, by NumPy where a library's small operations would show."""
     backend, q = call.backend, problem.q
     is_plain = problem.segments is None and isinstance(problem.query_start, int)
-    if backend.name == "torch" and not call.traced and is_plain and is_at_hand(backend, q):
+    if backend.is_quicker_in_numpy and not call.traced and is_plain and is_at_hand(backend, q):
         given = (problem.key_mask, *arrays)
         copies = [x if x is None else backend.host_copy(x) for x in given]
         if all(x is None or y is not None for x, y in zip(given, copies, strict=True)):

@@ -25,12 +25,8 @@ def convolve(
         changes = cast(xp, labels[:, 1:] != labels[:, :-1], backend.index_dtype)
         documents = xp.cumulative_sum(changes, axis=1)[..., None]
         documents = documents if order is None else _rows(xp, documents, order)
-    # torch's own operator is quicker on a CPU, and on a GPU it may round its products to TF32.
-    has_operator = backend.name == "torch" and not backend.on_accelerator(line)
-    if has_operator and documents is None and length > 1 and line.dtype == xp.float32:
-        with backend.scope(line):
-            out = _by_conv2d(xp, line, cast(xp, weight, line.dtype))
-    else:
+    out = backend.short_convolution(line, weight) if documents is None and length > 1 else None
+    if out is None:
         out = _by_taps(xp, line, weight, documents)
     if order is None:
         return out
@@ -49,13 +45,6 @@ def _by_taps(xp: Any, line: Array, weight: Array, documents: Array | None) -> Ar
             seen = xp.where(documents[:, place : place + length] == documents[:, reach:], seen, 0.0)
         out = out + seen * tap
     return out
-
-
-def _by_conv2d(xp: Any, line: Array, weight: Array) -> Array:
-    """As an image of one row, since `conv1d` has no kernel for channels that lie last."""
-    image, kernel = line[:, None].permute(0, 3, 1, 2), weight[:, None, None, :]
-    out = xp.nn.functional.conv2d(image, kernel, groups=weight.shape[0])
-    return out.permute(0, 2, 3, 1).squeeze(1)
 
 
 def latest(earlier: Array, tokens: Array, key_mask: Array | None) -> Array:

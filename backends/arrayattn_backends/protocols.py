@@ -228,6 +228,7 @@ class Backend(Hashable, Protocol):
     xp: Any
     compiles_loops: bool  # a Python loop would be unrolled into its program, so use `scan`
     is_lazy: bool  # it builds a graph, which reading a value would compute and keep
+    is_quicker_in_numpy: bool  # on a CPU, for small operations, even with the arrays to convert
 
     @property
     def index_dtype(self) -> Any:
@@ -262,6 +263,9 @@ class Backend(Hashable, Protocol):
 
     def eigh(self, x: Array) -> tuple[Array, Array]:
         """As in the standard, on any device."""
+
+    def short_convolution(self, line: Array, weight: Array) -> Array | None:
+        """(B, N, channels) under (channels, taps), unpadded, if the library has a quick way."""
 
     def scope(self, like: Array) -> AbstractContextManager[Any]:
         """The settings to compute under: the device of `like`, and no automatic narrowing."""

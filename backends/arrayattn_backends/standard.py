@@ -15,7 +15,7 @@ _KINDS = {"real floating": "float", "integral": "integer", "bool": "bool"}
 class StandardBackend:
     """Implements `protocols.Backend` with no autodiff and no kernels."""
 
-    compiles_loops = is_lazy = False
+    compiles_loops = is_lazy = is_quicker_in_numpy = False
 
     def __init__(self, name: str, xp: Any, array_type: type) -> None:
         self.name = name
@@ -63,6 +63,9 @@ class StandardBackend:
     def eigh(self, x: Array) -> tuple[Array, Array]:
         values, vectors = self.xp.linalg.eigh(x)
         return values, vectors
+
+    def short_convolution(self, line: Array, weight: Array) -> Array | None:
+        return None
 
     def scope(self, like: Array) -> AbstractContextManager[Any]:
         return nullcontext()

@@ -85,6 +85,8 @@ _FLASH = FlashAttention()
 
 
 class TorchBackend(StandardBackend):
+    is_quicker_in_numpy = True
+
     def kind(self, x: Array) -> str:
         if x.is_nested:
             return "nested"
@@ -121,6 +123,15 @@ class TorchBackend(StandardBackend):
     def eigh(self, x: Array) -> tuple[Array, Array]:
         values, vectors = super().eigh(x.cpu() if x.is_mps else x)  # MPS has none
         return values.to(x.device), vectors.to(x.device)
+
+    def short_convolution(self, line: Array, weight: Array) -> Array | None:
+        if not line.is_cpu or line.dtype != torch.float32:  # a GPU may round its products to TF32
+            return None
+        # As an image of one row, since `conv1d` has no kernel for channels that lie last.
+        image, kernel = line[:, None].permute(0, 3, 1, 2), weight.float()[:, None, None, :]
+        with self.scope(line):
+            out = torch.nn.functional.conv2d(image, kernel, groups=weight.shape[0])
+        return out.permute(0, 2, 3, 1).squeeze(1)
 
     def scope(self, like: Array) -> AbstractContextManager[Any]:
         device = "cpu" if like.is_cpu else like.device.type
