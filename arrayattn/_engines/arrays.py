@@ -91,15 +91,6 @@ def ungroup_heads(xp: Any, x: Array) -> Array:
     return xp.reshape(x, (x.shape[0], x.shape[1] * x.shape[2], *x.shape[3:]))
 
 
-def repeat_heads(xp: Any, x: Array, heads: int) -> Array:
-    """Give each of `heads` query heads its own copy of the head that it shares."""
-    batch, shared, *rest = x.shape
-    if shared == heads:
-        return x
-    copies = xp.broadcast_to(x[:, :, None, ...], (batch, shared, heads // shared, *rest))
-    return ungroup_heads(xp, copies)
-
-
 def sum_heads(xp: Any, x: Array, heads: int) -> Array:
     """The gradient of `repeat_heads` from `heads`."""
     return x if x.shape[1] == heads else xp.sum(group_heads(xp, x, heads), axis=2)

@@ -1,7 +1,7 @@
 """The engines' implementations in Python, each with a kernel's interface."""
 
 from arrayattn._engines import factorised, pairwise, recurrent, strips
-from arrayattn._engines.arrays import lowest, repeat_heads, working_dtype
+from arrayattn._engines.arrays import lowest, working_dtype
 from arrayattn_backends.problems import (
     Array,
     Attended,
@@ -16,6 +16,7 @@ from arrayattn_backends.problems import (
 )
 from arrayattn_backends.protocols import Backend, UsualTraits
 from arrayattn_backends.skipping.live import LiveTiles
+from arrayattn_backends.tiles import repeat_heads
 
 
 class Portable(UsualTraits):

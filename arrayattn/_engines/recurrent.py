@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from arrayattn._engines.arrays import cast, lowest, repeat_heads, sum_to, widen, working_dtype
+from arrayattn._engines.arrays import cast, lowest, sum_to, widen, working_dtype
 from arrayattn._engines.recurrent_block import Block, Documents
 from arrayattn._engines.token_blocks import TokenBlocks, power_of_two
 from arrayattn._engines.token_formulas import TokenArithmetic, TokenValues
@@ -18,6 +18,7 @@ from arrayattn_backends.formulas.recurrence import (
 )
 from arrayattn_backends.problems import Array, Gradients, Recurrent, StateCotangents
 from arrayattn_backends.protocols import Backend
+from arrayattn_backends.tiles import repeat_heads
 
 _CPU_BLOCK = 2**15  # elements of an array, so that a block's passes stay in cache
 _NEVER = 2**30  # beyond any block's end

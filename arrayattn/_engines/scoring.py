@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from arrayattn._engines.arrays import hide, repeat_heads, shared_matmul, widen
+from arrayattn._engines.arrays import hide, shared_matmul, widen
 from arrayattn._engines.rotation import rotate
 from arrayattn._engines.times import lags, phases, positions
 from arrayattn_backends import hashing
@@ -13,7 +13,7 @@ from arrayattn_backends.formulas.graph import DOT, KEY_NORM2, QUERY_NORM2, TIME_
 from arrayattn_backends.formulas.plan import VISIBLE, Plan
 from arrayattn_backends.problems import Array, Pairwise
 from arrayattn_backends.protocols import Backend
-from arrayattn_backends.tiles import Tile, Tiling
+from arrayattn_backends.tiles import Tile, Tiling, repeat_heads
 
 Turn = tuple[Array, Array]
 

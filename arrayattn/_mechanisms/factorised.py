@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from arrayattn._calls.cache import Cache
 from arrayattn._calls.call import Call, Operation, Results
-from arrayattn._engines.arrays import cast, last_tokens, repeat_heads, sum_heads
+from arrayattn._engines.arrays import cast, last_tokens, sum_heads
 from arrayattn._engines.causal_factors import as_recurrent
 from arrayattn_backends.problems import (
     Array,
@@ -18,6 +18,7 @@ from arrayattn_backends.problems import (
     Summary,
 )
 from arrayattn_backends.protocols import Arrays, Backend
+from arrayattn_backends.tiles import repeat_heads
 
 _STATE = ("values", "peak", "total")
 

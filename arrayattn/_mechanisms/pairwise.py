@@ -13,7 +13,6 @@ from arrayattn._engines.arrays import (
     cast,
     nonzero,
     pulled,
-    repeat_heads,
     sum_heads,
     widen,
     working_dtype,
@@ -37,7 +36,7 @@ from arrayattn_backends.problems import (
 )
 from arrayattn_backends.protocols import Arrays, Axes
 from arrayattn_backends.spoiled import finite_part
-from arrayattn_backends.tiles import counted, tokens_from
+from arrayattn_backends.tiles import counted, repeat_heads, tokens_from
 
 SPAN = ":span:"  # in the description of a rule's operands
 

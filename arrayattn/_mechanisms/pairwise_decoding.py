@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from arrayattn._calls.cache import Cache
 from arrayattn._calls.call import Call
-from arrayattn._engines.arrays import nonzero, repeat_heads, widen
+from arrayattn._engines.arrays import nonzero, widen
 from arrayattn._engines.rotation import rotate
 from arrayattn._engines.times import phases, positions, whole_times
 from arrayattn._mechanisms import dropping
@@ -17,7 +17,7 @@ from arrayattn._mechanisms.clock import engine_times, first_times
 from arrayattn._rules.recording import KEY_INDEX
 from arrayattn_backends.problems import Array, Attended, Pairwise
 from arrayattn_backends.protocols import Arrays, Backend
-from arrayattn_backends.tiles import counted
+from arrayattn_backends.tiles import counted, repeat_heads
 
 _UNTURNED = "unturned k"
 

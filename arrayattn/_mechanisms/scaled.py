@@ -19,7 +19,6 @@ from arrayattn._engines.arrays import (
     last_tokens,
     long_matmul,
     pulled,
-    repeat_heads,
     sum_heads,
     widen,
 )
@@ -27,6 +26,7 @@ from arrayattn._mechanisms.softmax import plain_softmax
 from arrayattn_backends.problems import Array, Attended, Cotangents, Dropout, Gradients, Pairwise
 from arrayattn_backends.protocols import Arrays, Axes
 from arrayattn_backends.spoiled import finite_part
+from arrayattn_backends.tiles import repeat_heads
 
 
 @mechanism

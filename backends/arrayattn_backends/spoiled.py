@@ -13,7 +13,7 @@ from arrayattn_backends.formulas.graph import Formula
 from arrayattn_backends.formulas.hiding import counting_spoiled
 from arrayattn_backends.problems import Array, Pairwise
 from arrayattn_backends.protocols import Backend
-from arrayattn_backends.tiles import counted, tokens_from
+from arrayattn_backends.tiles import counted, repeat_heads, tokens_from
 
 
 def may_hide(formula: Formula) -> bool:
@@ -66,7 +66,7 @@ def with_clear_keys(xp: Any, problem: Pairwise) -> tuple[Pairwise, Array]:
     k, of_k = cleared(xp, problem.k, stand_in(problem.formula))
     v, of_v = cleared(xp, problem.v)
     heads = problem.q.shape[1]
-    spoiled = _by_query_head(xp, of_k, heads) | _by_query_head(xp, of_v, heads)
+    spoiled = repeat_heads(xp, of_k, heads) | repeat_heads(xp, of_v, heads)
     if problem.key_mask is not None:
         spoiled = spoiled & problem.key_mask[:, None, :]
     return problem._replace(k=k, v=v), spoiled
@@ -79,16 +79,8 @@ def with_spoiled_counted(backend: Backend, problem: Pairwise) -> Pairwise:
         return problem
     xp = backend.xp
     of_q, of_k = (~xp.all(xp.isfinite(x), axis=3) for x in problem[:2])
-    flags = of_q, _by_query_head(xp, of_k, problem.q.shape[1])
+    flags = of_q, repeat_heads(xp, of_k, problem.q.shape[1])
     return problem._replace(formula=formula, operands=(*problem.operands, *flags))
-
-
-def _by_query_head(xp: Any, x: Array, heads: int) -> Array:
-    batch, shared, length = x.shape
-    if shared == heads:
-        return x
-    copies = xp.broadcast_to(x[:, :, None, :], (batch, shared, heads // shared, length))
-    return xp.reshape(copies, (batch, heads, length))
 
 
 def within_sight(backend: Backend, problem: Pairwise, marked: Array) -> Array:
@@ -115,4 +107,4 @@ def within_sight(backend: Backend, problem: Pairwise, marked: Array) -> Array:
 def causal_reach(xp: Any, sizes: Array, q: Array) -> Array:
     """(B, H, Nq, 1): the causal rows that see a key whose size, in (B, Hv, Nk), is not finite."""
     counts = xp.cumsum(~xp.isfinite(sizes), 2)[:, :, sizes.shape[2] - q.shape[2] :]
-    return _by_query_head(xp, counts > 0, q.shape[1])[..., None]
+    return repeat_heads(xp, counts > 0, q.shape[1])[..., None]

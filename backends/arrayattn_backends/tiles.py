@@ -118,3 +118,12 @@ def spans(length: int, step: int) -> list[slice]:
 
 def join(xp: Any, blocks: Sequence[Array], axis: int) -> Array:
     return blocks[0] if len(blocks) == 1 else xp.concat(list(blocks), axis=axis)
+
+
+def repeat_heads(xp: Any, x: Array, heads: int) -> Array:
+    """Give each of `heads` query heads its own copy of the head that it shares."""
+    batch, shared, *rest = x.shape
+    if shared == heads:
+        return x
+    copies = xp.broadcast_to(x[:, :, None, ...], (batch, shared, heads // shared, *rest))
+    return xp.reshape(copies, (batch, heads, *rest))
