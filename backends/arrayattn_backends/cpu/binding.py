@@ -3,6 +3,7 @@
 A call's arguments go in one dictionary, whose names are read in src/*_binding.cpp. None is absent.
 """
 
+import math
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -16,8 +17,10 @@ Arguments = dict[str, Any]
 Dtype = np.dtype[Any]
 
 FLOAT32, FLOAT64, BOOL = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.bool)
+INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
 _HALVES = (np.dtype(np.float16), np.dtype(np.uint16))
 _SMALL_CALL = 2**12  # elements of q and k, below which one thread is enough
+_CACHE_LINE = 128  # bytes, the longest of any processor
 
 
 def _same(x: Array) -> Array:
@@ -91,6 +94,14 @@ class Binding:
             "key_mask": self._view(key_mask, BOOL),
         }
         return arguments, dtype
+
+
+def aligned(shape: tuple[int, ...], dtype: Dtype) -> Array:
+    """An empty array that starts on a cache line, so that no vector is stored across two."""
+    size = math.prod(shape)
+    room = np.empty(size + _CACHE_LINE // dtype.itemsize, dtype)
+    start = -room.__array_interface__["data"][0] % _CACHE_LINE // dtype.itemsize
+    return room[start : start + size].reshape(shape)
 
 
 def add_data_gradients(arguments: Arguments, dtype: Dtype) -> list[Array]:

@@ -3,7 +3,14 @@
 import numpy as np
 
 from arrayattn_backends.cpu import extension
-from arrayattn_backends.cpu.binding import FLOAT64, Arguments, Binding, Dtype, add_data_gradients
+from arrayattn_backends.cpu.binding import (
+    FLOAT64,
+    INT32,
+    Arguments,
+    Binding,
+    Dtype,
+    add_data_gradients,
+)
 from arrayattn_backends.problems import Array, Factorised, FactorisedGradients, Summary
 
 
@@ -39,7 +46,7 @@ class FactorisedBinding(Binding):
         batch, heads, _, _ = arguments["q"].shape
         arguments["most_runs"] = -(-4 * arguments["threads"] // (batch * heads))
         if problem.segments is not None:
-            arguments["stops"] = self._view(problem.segments.stop, np.dtype(np.int32))
+            arguments["stops"] = self._view(problem.segments.stop, INT32)
             arguments["most_runs"] *= 2 * heads // problem.k.shape[1]
         if problem.filter is not None:
             s, theta, recurrence = problem.filter

@@ -11,7 +11,16 @@ import numpy as np
 
 from arrayattn_backends import hashing
 from arrayattn_backends.cpu import extension
-from arrayattn_backends.cpu.binding import BOOL, FLOAT32, FLOAT64, Arguments, Binding, Dtype
+from arrayattn_backends.cpu.binding import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    Arguments,
+    Binding,
+    Dtype,
+)
 from arrayattn_backends.cpu.program import MOST_OPERANDS, program
 from arrayattn_backends.problems import Attended, Cotangents, Gradients, Pairwise
 from arrayattn_backends.skipping.boxes import Boxes
@@ -21,8 +30,8 @@ from arrayattn_backends.skipping.relevance import Relevance
 
 _MOST_KEYS = 2**31 - 1  # a key's number has to fit in a 32-bit lane
 _FEW_KEYS = 48  # one tile, which neither a far field nor bfloat16 products would shorten
-_INT32, _INT64, _BFLOAT16_BITS = np.dtype(np.int32), np.dtype(np.int64), np.dtype(np.uint16)
-_STORED = {"int": _INT64, "bool": BOOL}
+_BFLOAT16_BITS = np.dtype(np.uint16)
+_STORED = {"int": INT64, "bool": BOOL}
 _OPERAND_NAMES = [f"operand{place}" for place in range(MOST_OPERANDS)]
 
 _SIDE = 64  # of a listed tile: a block of queries
@@ -137,17 +146,17 @@ class PairwiseBinding(Binding):
         if isinstance(problem.query_start, int):
             arguments["query_start"] = problem.query_start
         else:
-            arguments["query_starts"] = view(problem.query_start, _INT64)
+            arguments["query_starts"] = view(problem.query_start, INT64)
         if problem.mask is not None:
             arguments["mask"] = view(problem.mask, BOOL)
         if problem.segments is not None:
-            arguments["first"], arguments["stop"] = (view(x, _INT32) for x in problem.segments)
+            arguments["first"], arguments["stop"] = (view(x, INT32) for x in problem.segments)
         if problem.sinks is not None:
             arguments["sinks"] = view(problem.sinks, dtype)
         if problem.dropout is not None:
             arguments["dropout_rate"] = problem.dropout.rate
             arguments["dropout_threshold"] = hashing.threshold(problem.dropout.rate)
-            arguments["seed"] = view(problem.dropout.seed, _INT32)
+            arguments["seed"] = view(problem.dropout.seed, INT32)
         if problem.omega is not None:
             arguments["omega"] = view(problem.omega, FLOAT64)
             arguments["rotate_values"] = problem.rotate_values

@@ -3,17 +3,14 @@
 Tokens go in chunks of 48, and a backward keeps one state for each chunk.
 """
 
-import math
-
 import numpy as np
 
 from arrayattn_backends.cpu import extension
-from arrayattn_backends.cpu.binding import BOOL, Arguments, Binding, Dtype
+from arrayattn_backends.cpu.binding import BOOL, INT32, Arguments, Binding, Dtype, aligned
 from arrayattn_backends.cpu.step_program import kinds_of, step_program
 from arrayattn_backends.problems import Array, Gradients, Recurrent, StateCotangents
 
 _INITIAL = ("initial", "initial_peak", "initial_total")
-_ALIGNMENT = 128
 _LARGE_STATE = 2**14
 
 
@@ -21,20 +18,13 @@ def _name(place: int) -> str:
     return "qkv"[place] if place < 3 else str(place)
 
 
-def _aligned(shape: tuple[int, ...], dtype: Dtype) -> Array:
-    """Threads that write their own columns of each row must not share its cache lines."""
-    size = math.prod(shape)
-    room = np.empty(size + _ALIGNMENT // dtype.itemsize, dtype)
-    start = -room.ctypes.data % _ALIGNMENT // dtype.itemsize
-    return room[start : start + size].reshape(shape)
-
-
 class RecurrentBinding(Binding):
     def recurrent_forward(self, problem: Recurrent) -> tuple[Array, tuple[Array, ...]]:
         arguments, dtype = self._recurrent_arguments(problem)
         arguments["program"] = step_program(problem.formula).words
         (batch, _, tokens, width), value_width = arguments["k"].shape, arguments["v"].shape[3]
-        make = _aligned if arguments["threads"] > batch * problem.heads else np.empty
+        # Threads that write their own columns of each row must not share its cache lines.
+        make = aligned if arguments["threads"] > batch * problem.heads else np.empty
         out = arguments["out"] = make((batch, problem.heads, tokens, value_width), dtype)
         last: tuple[Array, ...] = ()
         if problem.wants_last:
@@ -85,7 +75,7 @@ class RecurrentBinding(Binding):
             view = self._data if kind.startswith("like") else self._view
             arguments[str(place)] = self._view(x, BOOL) if type == "bool" else view(x, dtype)
         if problem.segments is not None:
-            arguments["stops"] = self._view(problem.segments.stop, np.dtype(np.int32))
+            arguments["stops"] = self._view(problem.segments.stop, INT32)
         if problem.initial:
             for name, x in zip(_INITIAL, problem.initial, strict=False):
                 arguments[name] = self._view(x, dtype)

@@ -1,20 +1,10 @@
 """Hands RoPE and AGF's penalty to src/tokenwise_binding.cpp."""
 
-import math
-
 import numpy as np
 
 from arrayattn_backends.cpu import extension
-from arrayattn_backends.cpu.binding import FLOAT64, Arguments, Binding, Dtype
+from arrayattn_backends.cpu.binding import FLOAT64, INT32, Arguments, Binding, Dtype, aligned
 from arrayattn_backends.problems import Array, Rotation, SoftmaxFactor
-
-
-def _aligned(shape: tuple[int, ...], dtype: Dtype) -> Array:
-    """An empty array that starts on a cache line, so that no vector is stored across two."""
-    size = math.prod(shape)
-    room = np.empty(size + 64, dtype)
-    start = -room.__array_interface__["data"][0] % 64 // dtype.itemsize
-    return room[start : start + size].reshape(shape)
 
 
 class TokenwiseBinding(Binding):
@@ -29,7 +19,7 @@ class TokenwiseBinding(Binding):
             first = 0 if problem.segments is None else self._to_numpy(problem.segments.first)
             arguments["positions"] = (np.arange(float(problem.x.shape[2]))[None] - first)[..., None]
         arguments["omega"], arguments["adjacent"] = problem.omega, problem.adjacent
-        out = arguments["out"] = _aligned(problem.x.shape, dtype)
+        out = arguments["out"] = aligned(problem.x.shape, dtype)
         extension.native.rotary(arguments)
         return self._from_numpy(out)
 
@@ -50,5 +40,5 @@ class TokenwiseBinding(Binding):
         arguments, dtype = self._start(None, problem.x, None, problem.key_mask)
         arguments["over_tokens"] = problem.over_tokens
         if problem.segments is not None:
-            arguments["stops"] = self._view(problem.segments.stop, np.dtype(np.int32))
+            arguments["stops"] = self._view(problem.segments.stop, INT32)
         return arguments, dtype
