@@ -145,11 +145,9 @@ class Rpc(Operation):
     def problem(self, call: Call, arrays: Arrays) -> Pairwise:
         xp, key_mask = call.backend.xp, arrays.get("key_mask")
         k, v = hide(xp, widen(xp, arrays["k"]), key_mask), widen(xp, arrays["v"])
-        problem = plain_softmax(k, k, v, self.scale, self.causal, key_mask)
-        if "segments" not in arrays and not self.dropout:
-            return problem
+        segments = call.segments(arrays)
         dropout = Dropout(self.dropout, arrays["seed"]) if self.dropout else None
-        return problem._replace(segments=call.segments(arrays), dropout=dropout)
+        return plain_softmax(k, k, v, self.scale, self.causal, key_mask, segments, dropout)
 
     def _magnitudes(self, call: Call, problem: Pairwise) -> tuple[Array, Array]:
         """Σ|K| and its number of entries, for the document or, if causal, up to each row."""

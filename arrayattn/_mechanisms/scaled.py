@@ -94,11 +94,9 @@ class Scaled(Operation):
         q, k, v = arrays["q"], arrays["k"], arrays["v"]
         if (wide := widen(call.backend.xp, q)) is not q:
             q, k, v = wide, widen(call.backend.xp, k), widen(call.backend.xp, v)
-        plain = plain_softmax(q, k, v, self.scale, self.causal, arrays.get("key_mask"))
-        if "segments" not in arrays and not self.dropout:
-            return plain
+        key_mask, segments = arrays.get("key_mask"), call.segments(arrays)
         dropout = Dropout(self.dropout, arrays["seed"]) if self.dropout else None
-        return plain._replace(segments=call.segments(arrays), dropout=dropout)
+        return plain_softmax(q, k, v, self.scale, self.causal, key_mask, segments, dropout)
 
     def problem(self, call: Call, arrays: Arrays) -> Pairwise:
         return self._plain(call, arrays)

@@ -13,7 +13,7 @@ from arrayattn._mechanisms.dynamics import like_array
 from arrayattn._mechanisms.pairwise import PairwiseOperation, default_scale, shared_options
 from arrayattn._rules.tracing import own_formula
 from arrayattn_backends.formulas.graph import Formula
-from arrayattn_backends.problems import Array, Pairwise
+from arrayattn_backends.problems import Array, Dropout, Pairwise, Segments
 
 
 def softmax_rule(
@@ -124,7 +124,14 @@ def softmax_formula(softcap: bool = False, bias: str | None = None, alibi: bool 
 
 
 def plain_softmax(
-    q: Array, k: Array, v: Array, scale: float | None, causal: bool, key_mask: Array | None
+    q: Array,
+    k: Array,
+    v: Array,
+    scale: float | None,
+    causal: bool,
+    key_mask: Array | None,
+    segments: Segments | None = None,
+    dropout: Dropout | None = None,
 ) -> Pairwise:
     """The problem that other mechanisms are built from."""
     return Pairwise(
@@ -137,4 +144,6 @@ def plain_softmax(
         query_start=k.shape[2] - q.shape[2],
         right=0 if causal else None,
         key_mask=key_mask,
+        segments=segments,
+        dropout=dropout,
     )
