@@ -13,6 +13,10 @@ from arrayattn_backends.skipping.live import LiveTiles, WalksTiles
 Problem = Pairwise | Recurrent | Factorised
 Tokenwise = Rotation | SoftmaxFactor
 
+_EMPTY = "an axis is empty, so there is nothing to compute"
+_ASKED_FOR = 'impl="portable" was asked for'
+_FUSED_BY_LIBRARY = "this library's own compiler fuses such work"
+
 
 class NoKernelError(ValueError):
     """`impl="fused"` was asked for, and no kernel can take the call."""
@@ -49,13 +53,13 @@ def choose(
     `wanted` is given for a pairwise or recurrent backward. Autodiff can follow `traced` code.
     """
     if 0 in problem.q.shape:
-        return Blank(backend), "an axis is empty, so there is nothing to compute"
+        return Blank(backend), _EMPTY
     if 0 in problem.v.shape:  # a sink, or keys without values, still have a log-sum-exp
         has_statistics = isinstance(problem, Pairwise) and problem.needs_statistics
         solver = Portable if has_statistics else Blank
-        return solver(backend), "an axis is empty, so there is nothing to compute"
+        return solver(backend), _EMPTY
     if impl == "portable":
-        return Portable(backend, traced), 'impl="portable" was asked for'
+        return Portable(backend, traced), _ASKED_FOR
     found = _kernel_or_reason(backend, problem, wanted)
     if not isinstance(found, str):
         return found, None
@@ -79,9 +83,9 @@ def choose_tokenwise(
 ) -> tuple[TokenwiseKernel | None, str | None]:
     """The kernel, or None and the reason why the mechanism's own code is to run."""
     if 0 in problem.x.shape:
-        return None, "an axis is empty, so there is nothing to compute"
+        return None, _EMPTY
     if impl == "portable":
-        return None, 'impl="portable" was asked for'
+        return None, _FUSED_BY_LIBRARY if backend.compiles_loops else _ASKED_FOR
     kernels = backend.kernels(problem.x)
     reason = "its only kernel is for NumPy, torch and MLX on a CPU"
     if isinstance(kernels, str):

@@ -98,6 +98,8 @@ def test_the_kernel_serves_numpy_torch_and_mlx_on_a_cpu(library, function):
     if library.kernel == "cpu" and library.name != "jax":
         assert aa.explain(function, *args) == ("cpu", None)
     else:
-        assert aa.explain(function, *args).path == "portable"
+        path, reason = aa.explain(function, *args)
+        assert path == "portable"
+        assert "asked for" not in reason
         with pytest.raises(aa.NoKernelError, match="kernel"):
             function(*args, impl="fused")
