@@ -5,6 +5,7 @@ from arrayattn._engines.documents import key_indices, running_sums, totals
 from arrayattn._engines.times import elapsed, positions, whole_times
 from arrayattn_backends.problems import Array, Gradients, Pairwise, Segments
 from arrayattn_backends.protocols import Arrays, Backend
+from arrayattn_backends.spoiled import finite_part
 from arrayattn_backends.tiles import tokens_from
 
 
@@ -45,6 +46,7 @@ def engine_times(
     times, key_mask = arrays.get("times"), arrays.get("key_mask")
     if times is not None:
         origin = first_times(backend, times, key_mask, segments) if origin is None else origin
+        origin = finite_part(xp, origin)  # or one token's NaN would be every token's
         key_times = elapsed(xp, times, origin, key_mask)
     elif segments is None:
         key_times = positions(backend, first_position, keys, q)

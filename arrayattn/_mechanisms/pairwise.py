@@ -35,7 +35,7 @@ from arrayattn_backends.problems import (
     Segments,
 )
 from arrayattn_backends.protocols import Arrays, Axes
-from arrayattn_backends.spoiled import finite_part
+from arrayattn_backends.spoiled import finite_part, with_clear_times
 from arrayattn_backends.tiles import counted, repeat_heads, tokens_from
 
 SPAN = ":span:"  # in the description of a rule's operands
@@ -173,7 +173,7 @@ class PairwiseOperation(Operation):
                 operands[place] = _of_pair(call, arrays, operand.name, start, segments, scale)
                 if operand != SCALE and cache and cache.length:
                     operands[place] = operands[place] + cache.length
-        return Pairwise(
+        problem = Pairwise(
             q=arrays["q"],
             k=arrays["k"],
             v=arrays["v"],
@@ -196,6 +196,7 @@ class PairwiseOperation(Operation):
             wide_out=wide_out,
             needs_statistics=self.return_lse or "sinks" in arrays,
         )
+        return problem if key_times is None else with_clear_times(call.backend, problem)
 
     def _outputs(self, xp: Any, attended: Attended, dtype: Any) -> list[Array]:
         out, peak, total = attended

@@ -41,6 +41,7 @@ def with_history(
         origin = _origin(backend, cache, arrays) if "times" in arrays else None
         key_times, query_times = engine_times(backend, arrays, 0, None, cache.length, origin)
     new = new_tokens(key_times, query_times)
+    key_times, query_times = new.key_times, new.query_times
     if cache.horizon is not None and new.left is not None:
         raise ValueError("give a window or a horizon, not both")
     keep = new.left if cache.horizon is None else cache.horizon

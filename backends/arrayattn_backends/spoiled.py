@@ -9,7 +9,7 @@ kernels do the same.
 import math
 from typing import Any
 
-from arrayattn_backends.formulas.graph import Formula
+from arrayattn_backends.formulas.graph import DOT, Formula
 from arrayattn_backends.formulas.hiding import counting_spoiled
 from arrayattn_backends.problems import Array, Pairwise
 from arrayattn_backends.protocols import Backend
@@ -70,6 +70,20 @@ def with_clear_keys(xp: Any, problem: Pairwise) -> tuple[Pairwise, Array]:
     if problem.key_mask is not None:
         spoiled = spoiled & problem.key_mask[:, None, :]
     return problem._replace(k=k, v=v), spoiled
+
+
+def with_clear_times(backend: Backend, problem: Pairwise) -> Pairwise:
+    """A time that is not finite becomes zero and spoils its token, which is where engines look."""
+    xp, times = backend.xp, (problem.query_times, problem.key_times)
+    if DOT not in problem.formula.leaves or known_finite(backend, *times):
+        return problem
+    of_q, of_k = map(xp.isfinite, times)
+    return problem._replace(
+        q=xp.where(xp.all(of_q, axis=2)[:, None, :, None], problem.q, math.nan),
+        k=xp.where(xp.all(of_k, axis=2)[:, None, :, None], problem.k, math.nan),
+        query_times=xp.where(of_q, problem.query_times, 0.0),
+        key_times=xp.where(of_k, problem.key_times, 0.0),
+    )
 
 
 def with_spoiled_counted(backend: Backend, problem: Pairwise) -> Pairwise:

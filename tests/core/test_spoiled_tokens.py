@@ -46,6 +46,34 @@ def test_a_rule_cannot_hide_a_key_by_its_spoiled_score(backend, rule):
         assert_close(x, y, 1e-5, name=name)
 
 
+@pytest.mark.parametrize(("place", "garbage"), [(0, np.nan), (20, np.inf)])
+def test_a_spoiled_time_reaches_only_the_rows_that_see_it(backend, place, garbage):
+    library, places = backend.library, np.arange(40)
+    *data, cotangent = np.random.default_rng(0).normal(size=(4, 1, 2, 40, 4))
+    sees = (places >= place) & (places <= place + 3)
+    cotangent[:, :, sees] = 0
+    q, k, v, cotangent = (library.array(x, "float32") for x in (*data, cotangent))
+    dynamics, options = aa.rfa_dynamics(2, 4, like=q), {"window": (3, 0), "impl": backend.impl}
+
+    def run(times):
+        out, pullback = aa.vjp(aa.rfa_attention, q, k, v, dynamics, times=times, **options)
+        *of_data, of_dynamics = pullback(cotangent)
+        return [library.numpy(x) for x in (out, *of_data, *of_dynamics)]
+
+    dirty = np.where(places == place, garbage, places / 4)
+    (expected, *d_expected), (out, *found) = run(places / 4), run(dirty)
+    for name, x, y in zip([*"qkv", *dynamics._fields], found, d_expected, strict=True):
+        assert_close(x, y, 1e-4, name=name)
+    state, decoded = aa.DecodeState(), []
+    for part in (slice(0, 22), slice(22, 40)):
+        new = (x[:, :, part, :] for x in (q, k, v))
+        step = aa.decode(aa.rfa_attention, state, *new, dynamics, times=dirty[part], **options)
+        decoded.append(library.numpy(step))
+    for x in (out, np.concatenate(decoded, axis=2)):
+        assert np.isnan(x[:, :, sees]).all()
+        assert_close(x[:, :, ~sees], expected[:, :, ~sees], 1e-5)
+
+
 @pytest.mark.parametrize("count", [1, 2, 6])
 @pytest.mark.parametrize("name", ["k", "v"])
 def test_decoding(backend, name, count):
