@@ -1,6 +1,7 @@
 """Put our mechanisms into a Transformers model."""
 
 import copy
+import gc
 import math
 import sys
 import warnings
@@ -66,6 +67,8 @@ def convert(
     """
     require_supported()
     notes, undropped = install(model, attention, layers, flag("blend", blend))
+    for outer in _with_heads_around(model):  # whose config is the one that gets saved
+        outer.config = model.config
     if describe:
         print("\n  ".join([f"Converted {type(model).__name__}", *by_layer(notes)]), file=sys.stderr)
     for name in undropped:
@@ -135,6 +138,16 @@ def install(
     if blend:
         notes = [f"{x}, blended with its old attention" if x != "kept" else x for x in notes]
     return notes, sorted(undropped)
+
+
+def _with_heads_around(model: Any) -> list[Any]:
+    """Transformers' own models that add a head to this one. A module has no link to its parent."""
+    if model.base_model is not model:
+        return []
+    kind = model.config.model_type
+    alive = (x for x in gc.get_objects() if issubclass(type(x), transformers.PreTrainedModel))
+    of_family = (x for x in alive if type(x).__module__.endswith(f".modeling_{kind}"))
+    return [x for x in of_family if model in vars(x).get("_modules", {}).values()]
 
 
 def _note(choice: Choice | None, family: Family, replaces_rope: bool) -> str:

@@ -105,6 +105,13 @@ def test_saving_and_loading_gives_the_same_model(kind, attention, tmp_path):
     assert next(learned) == next(learned)
 
 
+def test_a_model_saves_the_conversion_of_its_inner_one(tmp_path):
+    model = tiny("llama")
+    huggingface.convert(model.model, "sc-rfa/agf", describe=False)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(huggingface.load(tmp_path)(TOKENS).logits, model(TOKENS).logits)
+
+
 @pytest.mark.parametrize("version", [1, 2])
 def test_every_format_still_gives_its_outputs(version, tmp_path):
     """Each folder was written, with its outputs, by the first code that had its format."""
