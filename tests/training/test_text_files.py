@@ -201,7 +201,7 @@ def test_dates_newest_first(write, times):
 
 def test_doubt_is_refused_until_an_option_settles_it(write):
     path = write("a.csv", "date;x\n01/02/2024;1,234\n02/02/2024;2\n")
-    with pytest.raises(InputError, match=r"line 2: '1,234'.*--decimal"):
+    with pytest.raises(InputError, match=r"line 2, under 'x': '1,234'.*--decimal"):
         read_observations(path, time_format="%d/%m/%Y")
     with pytest.raises(InputError, match=r"line 2: .*--time-format"):
         read_observations(path, decimal="comma")
@@ -253,14 +253,14 @@ def test_a_column_of_remarks_is_left_out_with_a_warning(write):
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        ("1,about 2,3", "line 3: 'about 2' is not a finite number"),
-        ("1,inf,3", "line 3: 'inf'"),
+        ("1,about 2,3", "line 3, under 'x': 'about 2' is not a finite number"),
+        ("1,inf,3", "line 3, under 'x': 'inf'"),
         ("1,2,3,4", "line 3: expected 3 cells, got 4"),
         pytest.param("1," * 10**6 + "2", "expected 3 cells in a row, got 1000001", id="stray line"),
         (",2,3", "line 3: the time is missing"),
         ('1,"2,3', "line 3: bad quoting"),
         ('1,"2,3\n2,"3",4', "line 3: bad quoting"),
-        ('1,"2\n\n",3\n2,x,3', "line 6: 'x'"),
+        ('1,"2\n\n",3\n2,x,3', "line 6, under 'x': 'x'"),
         ("1,2,3\n" * 200 + "1,2,3,4,5,6", "cannot be read as a table: .*saw 6"),
         ("Total,2,3", "line 3: this is a row of totals"),
     ],

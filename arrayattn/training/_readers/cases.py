@@ -140,9 +140,9 @@ def _in_cells(table: Table, columns: list[int], how: Any) -> Any:
         how.refuse("characters or pairs", "numbers")
         cases = zip(*(map(tokens, cells) for cells in texts), strict=True)
         return (case if texts[1:] else case[0] for case in cases)
-    cells = pd.Series(map(items, texts[0])).explode()
+    cells = texts[0].astype(object).map(items).explode()
     advice = "; --no-numbers reads the cells as tokens"
-    numbers = parse_numbers(cells, lambda i: table.where(cells.index[i]), table.marks, advice)
+    numbers = parse_numbers(cells, table.marks, advice)
     return np.split(numbers, np.flatnonzero(np.diff(cells.index)) + 1)
 
 

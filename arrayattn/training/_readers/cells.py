@@ -1,8 +1,7 @@
-"""A column of text as numbers, with one decimal mark. What could mean two things is refused."""
+"""Cells are a pandas Series of text, whose index says where each is. Here they become numbers."""
 
 import re
 import unicodedata
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,6 @@ import pandas as pd
 
 from arrayattn.training._data import Array
 from arrayattn.training._errors import InputError
-
-Locate = Callable[[int], str]  # from a cell's index to its file and line
 
 TEXT = pd.StringDtype("pyarrow")
 MISSING = frozenset({"", ".", "?", "-", "–", "—", "na", "n/a", "#n/a", "nan", "null", "none"})
@@ -26,15 +23,21 @@ def is_number(cell: str) -> bool:
     return _EITHER.fullmatch(cell.translate(_SPELLINGS)) is not None
 
 
-def refuse_first(texts: Any, locate: Locate, faulty: Any, problem: str) -> None:
-    """The first faulty text goes in the problem's first {}."""
+def numbered(texts: list[str], unit: str) -> Any:
+    """As cells, counted from 1 in a unit such as "a.csv, line"."""
+    return pd.Series(texts, pd.RangeIndex(1, len(texts) + 1, name=unit), object)
+
+
+def refuse(cells: Any, faulty: Any, problem: str) -> None:
+    """Say where the first faulty cell is. Its text goes in the problem's first {}."""
     for row in np.flatnonzero(faulty)[:1]:
-        raise InputError(f"{locate(row)}: {problem.replace('{}', repr(texts[row]), 1)}")
+        where = ", ".join(map("{} {}".format, cells.index.names, np.ravel(cells.index[row])))
+        raise InputError(f"{where}: {problem.replace('{}', repr(cells.iloc[row]), 1)}")
 
 
-def parse_numbers(cells: Any, locate: Locate, marks: str = ".", advice: str = "") -> Array:
+def parse_numbers(cells: Any, marks: str = ".", advice: str = "") -> Array:
     """float64, with NaN for a missing value. Of two `marks`, the cells must settle one."""
-    written = pd.Series(cells, dtype=TEXT).reset_index(drop=True)
+    written = cells.reset_index(drop=True).astype(TEXT)
     text = written.mask(written.str.lower().isin(MISSING))
     foreign = text[text.str.contains("[^ -~]", na=False)].str.translate(_SPELLINGS)
     text[foreign.index] = ["".join(str(unicodedata.decimal(c, c)) for c in x) for x in foreign]
@@ -45,9 +48,9 @@ def parse_numbers(cells: Any, locate: Locate, marks: str = ".", advice: str = ""
     elif len(marks) > 1:  # beside semicolons, where the comma comes first, a point is in doubt too
         doubtful = fits[mark] & text.str.contains("[,.]" if mark == "," else ",", na=False)
         problem = "{} may have a decimal mark or a thousands separator; say which mark is decimal"
-        refuse_first(written, locate, doubtful, f"{problem} with --decimal point or comma")
+        refuse(cells, doubtful, f"{problem} with --decimal point or comma")
     text = text.where(fits[mark], "inf").str.replace(f"[^-+0-9einfE{mark}]", "", regex=True)
     found = text.str.replace(",", ".").astype("float64[pyarrow]").to_numpy(float, na_value=np.nan)
     problem = f"{{}} is not a finite number with the decimal mark {mark!r}{advice}"
-    refuse_first(written, locate, np.isinf(found), problem)
-    return found
+    refuse(cells, np.isinf(found), problem)
+    return np.asarray(found)

@@ -49,7 +49,7 @@ def read_cells(path: Path) -> tuple[Any, str]:
         )
     lines = 1 + sum(cells.str.count("\n").to_numpy(int) for _, cells in frame.items())
     frame = frame.set_axis(np.cumsum(lines) - lines + 1).apply(_tidy, by_line=by_line)
-    return _body(path, frame), separator
+    return _body(path, frame.rename_axis(f"{path}, line")), separator
 
 
 def _widths(sample: list[str], separator: str, quoting: Any = csv.QUOTE_MINIMAL) -> list[int]:

@@ -9,11 +9,13 @@ import pandas as pd
 
 from arrayattn.training._data import Array, Observations, listing
 from arrayattn.training._errors import InputError
+from arrayattn.training._readers.cells import numbered, refuse
 from arrayattn.training._readers.limits import MAX_OBSERVATION_BYTES, check_file
 from arrayattn.training._readers.tables import Table
 from arrayattn.training._readers.times import Times, parse_times
 from arrayattn.training._readers.ts import parse_values, read_tagged
 
+_START = "%Y-%m-%d %H-%M-%S"
 _MONTHS = {"monthly": 1, "quarterly": 3, "yearly": 12}
 _SECONDS = {"minutely": 60, "half_hourly": 1800, "hourly": 3600, "daily": 86_400, "weekly": 604_800}
 _SECONDS |= {"seconds": 1, "minutes": 60, "hours": 3600}  # after a count, as in 10_minutes
@@ -21,11 +23,10 @@ _SECONDS |= {"seconds": 1, "minutes": 60, "hours": 3600}  # after a count, as in
 
 def read_rows(table: Table, keys: list[int], steps: list[int], how: Any) -> Observations:
     """The headings of `steps` are times, or a count such as V2, V3. Last gaps are padding."""
-    headings = [table.names[i] for i in steps]
+    headings = numbered(table.names, f"{table.name}, heading").iloc[steps]
     times = Times(np.arange(1, len(steps) + 1))
-    if how.time_format or not is_count(headings):
-        where, one = f"{table.name}, in the header", np.zeros(len(steps))
-        times = parse_times(headings, lambda _: where, one, table.marks, how.time_format)
+    if how.time_format or not is_count(headings.tolist()):
+        times = parse_times(headings, np.zeros(len(steps)), table.marks, how.time_format)
     values = table.numbers(steps)
     table.refuse(np.isnan(values).all(axis=1), "this series has no values")
     sizes = len(steps) - np.isnan(values[:, ::-1]).argmin(axis=1)
@@ -53,25 +54,20 @@ def read_tsf(path: Path) -> Observations:
     """A line is a series' attributes and then its values, with colons between them."""
     check_file(path, MAX_OBSERVATION_BYTES)
     tags, lines = read_tagged(path)
-    names, series = tags["attributes"], []
-    if not lines:
-        raise InputError(f"{path} has no series")
-    for where, line in lines:
-        *attributes, cells = map(str.strip, line.split(":"))
-        if len(attributes) != len(names):
-            raise InputError(f"{where}: expected {listing([*names, 'values'])}, between colons")
-        series.append((attributes, parse_values(cells.split(","), tags, where)))
-    described = pd.DataFrame([attributes for attributes, _ in series], columns=range(len(names)))
-    ids = described[names.index("series_name")] if "series_name" in names else described.index + 1
-    for again in np.flatnonzero(ids.duplicated())[:1]:
-        raise InputError(f"{lines[again][0]}: an earlier series is also called {ids[again]!r}")
-    rows = np.repeat(described.index, [len(values) for _, values in series])
-    times = np.concatenate([np.arange(len(values)) for _, values in series])
+    names = [*tags["attributes"], "values"]
+    colons = lines.str.count(":")
+    refuse(lines, colons != len(names) - 1, f"expected {listing(names)}, between colons")
+    fields = {names[i]: x.str.strip() for i, x in lines.str.split(":", expand=True).items()}
+    ids = fields.get("series_name", pd.Series(range(1, len(lines) + 1)))
+    refuse(ids, ids.duplicated(), "an earlier series is also called {}")
+    written = fields["values"].items()
+    series = [parse_values(x.split(","), tags, f"{path}, line {number}") for number, x in written]
+    rows = np.repeat(np.arange(len(series)), list(map(len, series)))
+    times = np.concatenate([np.arange(len(values)) for values in series])
     if "start_timestamp" in names and "frequency" in tags:
-        cells, own = described[names.index("start_timestamp")], np.arange(len(lines))
-        starts = parse_times(cells, lambda i: lines[i][0], own, form="%Y-%m-%d %H-%M-%S").values
+        starts = parse_times(fields["start_timestamp"], np.arange(len(series)), form=_START).values
         times = _later(starts[rows], times, tags["frequency"], path)
-    values = np.concatenate([values for _, values in series])
+    values = np.concatenate(series)
     return Observations(times, values, ["value"], ids=pd.Categorical(ids)[rows], name=str(path))
 
 

@@ -10,7 +10,7 @@ import pandas as pd
 
 from arrayattn.training._data import Array, listing, plain_times, zones_of
 from arrayattn.training._errors import InputError
-from arrayattn.training._readers.cells import MISSING, TEXT, is_number, parse_numbers
+from arrayattn.training._readers.cells import MISSING, TEXT, is_number, parse_numbers, refuse
 from arrayattn.training._readers.delimited import SAMPLE_ROWS, read_cells
 from arrayattn.training._readers.limits import check_file, refusing
 from arrayattn.training._readers.times import Times, parse_times
@@ -25,25 +25,20 @@ _PARTS = {"quarter": r"Q\1", "hour": r"\1:00"}  # how their numbers are written 
 class Table:
     """`frame` has text, or a typed source's numbers and dates. `marks` are the decimal ones."""
 
-    def __init__(self, name: str, headings: Any, frame: Any, marks: str, unit: str = "line"):
-        self.name, self.headings, self.frame = name, headings, frame
-        self.marks, self.unit = marks, unit
+    def __init__(self, name: str, headings: Any, frame: Any, marks: str):
+        self.name, self.headings, self.frame, self.marks = name, headings, frame, marks
         given = headings or [""] * frame.shape[1]
         self.names = [heading or f"column {i}" for i, heading in enumerate(given, 1)]
         self.frame.columns = self.columns = list(range(len(given)))
         if self.frame.empty:
             raise InputError(f"{self.name} has a header and no rows")
-        if str(self.frame.iloc[-1, 0]) in ("Total", "TOTAL", "Sum"):
-            raise InputError(f"{self.where(-1)}: this is a row of totals; remove it")
+        last = self.frame[0].tail(1).astype(TEXT)
+        refuse(last, last.isin(["Total", "TOTAL", "Sum"]), "this is a row of totals; remove it")
         if headings and headings[0] in ("", "Unnamed: 0") and self.text(0).str.isdigit().all():
             self.columns = self.columns[1:]  # the row numbers that pandas and R write
 
-    def where(self, row: Any, column: str = "") -> str:
-        return f"{self.name}{column}, {self.unit} {self.frame.index[row]}"
-
     def refuse(self, faulty: Any, problem: str) -> None:
-        if faulty.any():
-            raise InputError(f"{self.where(faulty.argmax())}: {problem}")
+        refuse(self.frame[0], faulty, problem)
 
     def find(self, names: Collection[str]) -> list[int]:
         return [i for i, cell in enumerate(self.headings or []) if cell.casefold() in names]
@@ -72,16 +67,13 @@ class Table:
         """(rows, columns). They are parsed together, so that they share a decimal mark."""
         if not columns:
             raise InputError(f"{self.name}: no channel is left of {listing(self.names)}{advice}")
-        rows, values = len(self.frame), np.empty((len(columns), len(self.frame)))
+        values = np.empty((len(columns), len(self.frame)))
         typed = np.array([self.frame[column].dtype.kind in "iuf" for column in columns])
         values[typed] = self.frame[np.array(columns)[typed]].to_numpy(float, na_value=np.nan).T
         if written := np.array(columns)[~typed].tolist():
-            values[~typed] = parse_numbers(
-                pd.concat(map(self.text, written), ignore_index=True),
-                lambda i: self.where(i % rows, f", under {self.names[written[i // rows]]!r}"),
-                self.marks,
-                advice,
-            ).reshape(-1, rows)
+            names = [repr(self.names[i]) for i in written]
+            cells = pd.concat(map(self.text, written), keys=names, names=["under"]).swaplevel()
+            values[~typed] = parse_numbers(cells, self.marks, advice).reshape(len(written), -1)
         return values.T
 
     def times(self, columns: Sequence[int], series: Array, form: str | None) -> Times:
@@ -95,7 +87,7 @@ class Table:
         for column in columns:
             spelled = _PARTS.get(self.names[column].lower(), r"\1") if columns[1:] else r"\1"
             cells += " " + self.text(column).str.replace(r"^(\d+)$", spelled, regex=True)
-        return parse_times(cells, self.where, series, self.marks, form)
+        return parse_times(cells, series, self.marks, form)
 
     def ids(self, columns: Sequence[int]) -> Any:
         """What names each row's series. A spreadsheet's 3.0 is 3."""
@@ -151,5 +143,5 @@ def _typed(name: str, frame: Any, marks: str) -> Table:
     if any(frame.index.names) or not pd.api.types.is_integer_dtype(frame.index):
         frame = frame.reset_index(allow_duplicates=True)
     columns = pd.DataFrame({i: cells(column).array for i, (_, column) in enumerate(frame.items())})
-    columns.index += 1
-    return Table(name, [str(x).strip() for x in frame.columns], columns, marks, "row")
+    columns.index = pd.RangeIndex(1, len(columns) + 1, name=f"{name}, row")
+    return Table(name, [str(x).strip() for x in frame.columns], columns, marks)

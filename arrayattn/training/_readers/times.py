@@ -3,24 +3,14 @@
 import datetime
 import re
 import zoneinfo
-from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from arrayattn.training._data import Array
-from arrayattn.training._errors import InputError
-from arrayattn.training._readers.cells import (
-    MISSING,
-    TEXT,
-    Locate,
-    is_number,
-    parse_numbers,
-    refuse_first,
-)
+from arrayattn.training._readers.cells import MISSING, TEXT, is_number, parse_numbers, refuse
 from arrayattn.training._readers.limits import refusing
 
 _COMPACT = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])"
@@ -41,42 +31,41 @@ class Times(NamedTuple):
     zones: Array | None = None  # the tzinfo of each
 
 
-def parse_times(cells: Any, at: Locate, series: Array, marks: str = ".", form: Any = None) -> Times:
+def parse_times(cells: Any, series: Array, marks: str = ".", form: Any = None) -> Times:
     """`series` tells whose each cell is, and `form` is the user's format."""
-    codes, distinct = pd.factorize(pd.Series(cells, dtype=TEXT))
-    texts, locate = pd.Series(distinct).str.strip(), lambda i: at(int(np.argmax(codes == i)))
-    refuse = partial(refuse_first, texts, locate)
-    refuse(texts.str.lower().isin(MISSING), "the time is missing")
+    codes = pd.factorize(cells)[0]
+    written = texts = cells.iloc[np.unique(codes, return_index=True)[1]].astype(TEXT).str.strip()
+    refuse(written, texts.str.lower().isin(MISSING), "the time is missing")
     if not form and _are_numbers(texts):
-        return Times(parse_numbers(texts, locate, marks)[codes])
-    refuse((texts.str.len() > 100) | texts.isin(["now", "today"]), "{} is not a time")
+        return Times(parse_numbers(texts, marks)[codes])
+    refuse(written, (texts.str.len() > 100) | texts.isin(["now", "today"]), "{} is not a time")
     if form:
         dates = _dates(texts.str.replace(r"^(\d)\b", r"0\1", regex=True), form)  # for %y
     else:  # after a date, 18.00 and 18-00-00 are clocks
         texts = texts.str.replace(r"(\d +\d\d?)[.-](\d\d)[.-](\d\d)$", r"\1:\2:\3", regex=True)
         texts = texts.str.replace(r"(\d +\d\d?)[.-](\d\d)$", r"\1:\2", regex=True).str.upper()
         is_iso = texts.str.fullmatch(_ISO).all()
-        dates = _dates(texts, "ISO8601") if is_iso else _days_and_clocks(texts, refuse)
+        dates = _dates(texts, "ISO8601") if is_iso else _days_and_clocks(texts, written)
     expected = f"in the format {form!r}" if form else f"in the column's format; {_ADVICE}"
-    refuse(~dates.dt.year.between(1, 9999), f"{{}} is not a time {expected}")
+    refuse(written, ~dates.dt.year.between(1, 9999), f"{{}} is not a time {expected}")
     values = dates.to_numpy("datetime64[us]")[codes]
-    back = (values[1:] < values[:-1]) & (series[1:] == series[:-1])
-    if _CLOCK.fullmatch(texts[0].upper()) and back.any():
-        raise InputError(f"{at(int(back.argmax()) + 1)}: the clock goes back; add the date")
-    lacks_year = not re.search("%[yYGcx]", form) if form else texts[0].isalpha()
-    if lacks_year and 0 < 3 * back.sum() <= len(back):  # more would be a shuffle
-        raise InputError(f"{at(int(back.argmax()) + 1)}: the date goes back; add the year")
+    back = pd.Series(values).groupby(series).diff() < pd.Timedelta(0)
+    if _CLOCK.fullmatch(texts.iloc[0].upper()):
+        refuse(cells, back, "the clock goes back; add the date")
+    lacks_year = not re.search("%[yYGcx]", form) if form else texts.iloc[0].isalpha()
+    if lacks_year and back.mean() < 1 / 3:  # more would be a shuffle
+        refuse(cells, back, "the date goes back; add the year")
     if form and "%Z" in form:  # pandas keeps only the offset of a zone's name
         known = sorted(map(re.escape, zoneinfo.available_timezones()), key=len, reverse=True)
         kinds, names = pd.factorize(texts.str.extract(f"({'|'.join(known)})")[0])
-        refuse(kinds < 0, "{} names no time zone such as UTC or Europe/Paris")
+        refuse(written, kinds < 0, "{} names no time zone such as UTC or Europe/Paris")
         return Times(values, np.array([zoneinfo.ZoneInfo(x) for x in names])[kinds[codes]])
     zoned = texts.str.count(_ZONE).to_numpy(bool)
     if not zoned.any() or (form and "%z" not in form):
         return Times(values)
-    refuse(zoned != zoned[0], "some times have a time zone and some have none")
+    refuse(written, zoned != zoned[0], "some times have a time zone and some have none")
     kinds, offsets = pd.factorize(texts.str.extract(_ZONE)[0])
-    with refusing(f"{at(0)}: this column's time zones cannot be read"):
+    with refusing(f"{cells.index.name} {cells.index[0]}: this column's zones cannot be read"):
         zones = np.array([pd.Timestamp(f"2000-01-01 00:00 {x}").tzinfo for x in offsets])
     return Times(values, zones[kinds[codes]])
 
@@ -84,7 +73,7 @@ def parse_times(cells: Any, at: Locate, series: Array, marks: str = ".", form: A
 def _are_numbers(texts: Any) -> bool:
     """Unlike 20240131, and unlike the months 2024.9 and 2024.10."""
     months = texts.str.fullmatch(_MONTH).all() and texts.str.endswith(".10").any()
-    return is_number(texts[0]) and not (months or texts.str.fullmatch(_COMPACT).all())
+    return is_number(texts.iloc[0]) and not (months or texts.str.fullmatch(_COMPACT).all())
 
 
 def _dates(texts: Any, form: str) -> Any:
@@ -99,23 +88,23 @@ def _dates(texts: Any, form: str) -> Any:
     return dates.dt.as_unit("us")
 
 
-def _days_and_clocks(texts: Any, refuse: Callable[..., None]) -> Any:
+def _days_and_clocks(texts: Any, cells: Any) -> Any:
     """Each distinct day and each distinct clock is read once."""
     parts = [_CLOCK.split(text, maxsplit=1) for text in texts]  # before, the clock, and after
     which_day, days = pd.factorize(pd.Series([" ".join(part[::2]) for part in parts]))
     which_clock, clocks = pd.factorize(pd.Series(["".join(part[1:2]) for part in parts]))
     since_midnight = _dates("2000-01-01 " + pd.Series(clocks), "mixed") - pd.Timestamp(2000, 1, 1)
-    return pd.Series(_days(days, refuse)[which_day] + since_midnight.to_numpy()[which_clock])
+    return pd.Series(_days(days, cells)[which_day] + since_midnight.to_numpy()[which_clock])
 
 
-def _days(written: Any, refuse: Callable[..., None]) -> Any:
-    """In the one order of day, month and year that fits every date."""
+def _days(written: Any, cells: Any) -> Any:
+    """In the one order of day, month and year that fits every date. A refusal quotes `cells`."""
     if list(written) == [" "]:  # there are only clocks
         return np.array(["2000-01-01"], "M8[us]")
     words = pd.Series([_words(date) for date in written])
     first = words[0].split()
     if len(words) > 1 and all(map(_spans_two_years, words)):
-        refuse([True], "{} looks like a fiscal year; keep only the year in which it starts")
+        refuse(cells, True, "{} looks like a fiscal year; keep only the year in which it starts")
     orders = {1: ["b"], 2: ["ym", "my", "md", "dm"]}.get(len(first), ["dmy"])
     if len(first) == 3 and not re.search(r"\d\.\d+\.\d", written[0]):
         orders.append("mdy")  # which is never written with points
@@ -126,7 +115,7 @@ def _days(written: Any, refuse: Callable[..., None]) -> Any:
     if len(first) == 2:  # Jan-21 is a month if that spaces the rows evenly, or else a day
         fitting = list(filter(_is_even, fitting)) or fitting
     if not all(dates.equals(fitting[0]) for dates in fitting):
-        refuse([True], f"the order of day, month and year in {{}} is not clear; {_ADVICE}")
+        refuse(cells, True, f"the order of day, month and year in {{}} is not clear; {_ADVICE}")
     return max(fitting or readings, key=pd.Series.count).to_numpy()
 
 

@@ -3,7 +3,6 @@
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,36 +10,41 @@ import numpy as np
 
 from arrayattn.training._data import Array, Series
 from arrayattn.training._errors import InputError
-from arrayattn.training._readers.cells import MISSING, parse_numbers
+from arrayattn.training._readers.cells import MISSING, numbered, parse_numbers, refuse
 from arrayattn.training._readers.limits import MAX_CASE_BYTES, check_size
 from arrayattn.training._readers.text import read_text
 from arrayattn.training._readers.times import parse_times
 
 _FLAGS = ("timestamps", "missing", "univariate", "equallength", "classlabel", "targetlabel")
+_COUNTS = ("dimensions", "serieslength")  # some writers put 0 or -1 for "varies"
 _OTHER_SPELLINGS = {"dimension": "dimensions", "classlabels": "classlabel"}
 _STAMPED_FIELD = re.compile(r"((?:\([^()]*\)|[^:])*+):")  # a colon within brackets is a clock's
 _PAIR = re.compile(r"\(([^()]*),([^(),]*)\)\s*(?:,|$|(?=:))")
 
 
-def read_tagged(path: Path) -> tuple[dict[str, Any], list[tuple[str, str]]]:
-    """The tags, and the lines after @data, each with its place."""
-    numbered = enumerate(map(str.strip, read_text(path).split("\n")), 1)
-    lines = ((f"{path}, line {n}", line) for n, line in numbered if line and line[0] not in "#%")
-    return _tags(path, lines), list(lines)
+def read_tagged(path: Path) -> tuple[dict[str, Any], Any]:
+    """The tags, and the lines after @data."""
+    lines = numbered(read_text(path).split("\n"), f"{path}, line").str.strip()
+    lines = lines[~lines.str.match("[#%]|$")]
+    ends = np.flatnonzero(lines.iloc[:-1].str.match(r"(?i)@\s*data(?!\S)"))
+    if not len(ends):
+        raise InputError(f"{path} has no @data line with series after it, as {path.suffix} needs")
+    titles = lines.str.startswith("@").argmax()
+    return _tags(lines.iloc[titles : ends[0]]), lines.iloc[ends[0] + 1 :]
 
 
 def read_ts(path: Path, regression: bool | None = None) -> Series:
-    tags, rows = read_tagged(path)
-    targets, stamped = tags.get("targetlabel"), tags.get("timestamps", False)
+    tags, lines = read_tagged(path)
+    targets, stamped = tags.get("targetlabel") == "true", tags.get("timestamps") == "true"
     if targets and regression is False:
         raise InputError(f"{path} has regression targets, and a classifier needs class labels")
-    labelled, regression = targets or tags.get("classlabel"), targets or regression
+    labelled, regression = targets or tags.get("classlabel") == "true", targets or regression
     # All the times of a file are parsed together, in one format.
-    found = [(n, x) for n, (_, line) in enumerate(rows * stamped) for x, _ in _PAIR.findall(line)]
-    owners, cells = np.array([n for n, _ in found]), [x for _, x in found]
-    parsed: Any = parse_times(cells, lambda i: rows[owners[i]][0], owners).values if cells else []
+    cells = lines.str.findall(_PAIR).explode().dropna().str[0] if stamped else lines.head(0)
+    parsed: Any = parse_times(cells, cells.index.to_numpy()).values if len(cells) else []
     moments, cases, labels, times = dict(zip(cells, parsed, strict=True)), [], [], []
-    for where, line in rows:
+    for number, line in lines.items():
+        where = f"{path}, line {number}"
         if line.startswith("(") != stamped and not line.startswith(":"):
             raise InputError(f"{where}: this case contradicts @timeStamps {str(stamped).lower()}")
         fields = _STAMPED_FIELD.findall(f"{line}:") if stamped else line.split(":")
@@ -66,41 +70,30 @@ def read_ts(path: Path, regression: bool | None = None) -> Series:
     return Series(cases, labels or None, times or None, regression=regression, name=str(path))
 
 
-def _tags(path: Path, lines: Iterator[tuple[str, str]]) -> dict[str, Any]:
-    tags: dict[str, Any] = {"attributes": []}
-    for where, line in itertools.dropwhile(lambda title: title[1][0] != "@", lines):
-        if line[0] != "@":
-            raise InputError(f"{where}: expected a tag, or @data before the first case")
-        tag, value, *_ = [*line[1:].lower().split(), "", ""]
-        if (tag := _OTHER_SPELLINGS.get(tag, tag)) == "data":
-            return tags
-        if tag in _FLAGS:
-            if value not in ("true", "false"):
-                raise InputError(f"{where}: @{tag} must be true or false, got {value!r}")
-            tags[tag], tags[f"{tag} words"] = value == "true", line[1:].split()[2:]
-        elif tag in ("dimensions", "serieslength"):
-            if not re.fullmatch(r"-?\d{1,18}", value):
-                raise InputError(f"{where}: @{tag} must be a whole number, got {value!r}")
-            if int(value) > 0:  # some writers put 0 or -1 for "varies"
-                tags[tag] = int(value)
-        elif tag == "attribute":
-            tags["attributes"].append(value)
-        elif tag == "frequency":
-            tags[tag] = value
-    raise InputError(f"{path} has no @data line, so it is not a {path.suffix} file")
+def _tags(lines: Any) -> dict[str, Any]:
+    """Each one's first word, in lower case; and lists of all attributes and classes."""
+    refuse(lines, ~lines.str.startswith("@"), "expected a tag, or @data before the first case")
+    words = lines.str.extract(r"@\s*(\S*)\s*(\S*)(.*)")
+    names, values = words[0].str.lower().replace(_OTHER_SPELLINGS), words[1].str.lower()
+    flags, counts = values[names.isin(_FLAGS)], values[names.isin(_COUNTS)]
+    refuse(flags, ~flags.isin(["true", "false"]), "expected true or false, got {}")
+    refuse(counts, ~counts.str.fullmatch(r"-?\d{1,18}"), "expected a whole number, got {}")
+    classes = "".join(words[2][names == "classlabel"].tail(1)).split()
+    attributes = values[names == "attribute"].tolist()
+    return dict(zip(names, values, strict=True), attributes=attributes, classes=classes)
 
 
 def _contradiction(tags: Any, case: Array, first: Array, lengths: list[int], label: Any) -> str:
-    (length, channels), classes = case.shape, tags.get("classlabel words") or [label]
-    if tags.get("univariate") and channels > 1:
+    (length, channels), classes = case.shape, tags["classes"] or [label]
+    if tags.get("univariate") == "true" and channels > 1:
         return f"@univariate is true, but this case has {channels} dimensions"
-    if tags.get("dimensions", channels) != channels:
+    if 0 < int(tags.get("dimensions", 0)) != channels:
         return f"@dimensions is {tags['dimensions']}, but this case has {channels}"
     if channels != first.shape[1]:
         return f"this case has {channels} dimensions, and the first has {first.shape[1]}"
-    if tags.get("equallength", True) and tags.get("serieslength", length) != length:
+    if tags.get("equallength") != "false" and 0 < int(tags.get("serieslength", 0)) != length:
         return f"@seriesLength is {tags['serieslength']}, but this case has {length}"
-    if tags.get("equallength") and lengths[1:]:
+    if tags.get("equallength") == "true" and lengths[1:]:
         return f"@equalLength is true, but the lengths {lengths} occur"
     return "" if label in classes else f"the label {label!r} is not in @classLabel's {classes}"
 
@@ -111,8 +104,8 @@ def parse_values(cells: list[str], tags: dict[str, Any], where: str) -> Array:
         values = np.array(cells, np.float64)
     except ValueError:
         values = np.array([np.inf])
-    values = parse_numbers(cells, lambda _: where) if np.isinf(values).any() else values
-    if tags.get("missing") is False and np.isnan(values).any():
+    values = parse_numbers(numbered(cells, f"{where}, value")) if np.isinf(values).any() else values
+    if tags.get("missing") == "false" and np.isnan(values).any():
         raise InputError(f"{where}: @missing is false, but this case has a missing value")
     return values
 
