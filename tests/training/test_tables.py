@@ -85,6 +85,39 @@ def test_a_measurement_is_not_taken_for_the_time(write, name, levels):
     assert read_observations(path, time_column="none").values[:, 1].tolist() == list(range(30))
 
 
+@pytest.mark.parametrize(
+    ("content", "values"),
+    [
+        ('x\n\n1\n\n""\n4\n5\n\n\n', [1, NAN, NAN, 4, 5]),
+        ("1\t1\n\t\n3\t3\n4\t4\n\t\n", [1, NAN, 3, 4]),
+        ("x\r\r\n1\r\r\n2\r\r\n3\r\r\n", [1, 2, 3]),
+        ('x,y\n1,"1\n"\n2,2\n\nx,y\n\n3,3\n', [1, 2, 3]),
+        ("unique_id,x\na,1\na,2\n\nb,3\nb,4\n", [1, 2, 3, 4]),
+    ],
+    ids=["one column", "no header", "double-spaced", "joined files", "between series"],
+)
+def test_without_a_time_an_empty_row_is_a_gap(write, content, values):
+    found = read_observations(write("a.csv", content), time_column="none")
+    assert_array_equal(found.values[:, 0], values)
+    assert_array_equal(found.times, found.places)
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["1\n\n2\n\n\n3", "unique_id,x\na,1\na,2\na,3\n,\na,4", "x,y\n1,1\n2,2\n \n,\n3,3"],
+    ids=["double-spaced", "no id", "no separators"],
+)
+def test_an_empty_row_that_may_be_layout_is_refused(write, content):
+    with pytest.raises(InputError, match="line 6: an empty row above this one may"):
+        read_observations(write("a.csv", content), time_column="none")
+
+
+def test_interleaved_series_are_not_sorted_across_midnight(write):
+    rows = [f"{name},{clock},1" for clock in ("23:00", "00:00") for name in "ab"]
+    with pytest.raises(InputError, match="line 4: the clock goes back"):
+        read_observations(write("a.csv", lines("unique_id,time,x", rows)))
+
+
 def test_shuffled_rows_are_sorted_by_a_column_that_is_named_like_a_time(write):
     path = write("a.csv", lines("day,load", [f"{n * 11 % 30},{n * 11 % 30}" for n in range(30)]))
     assert read_observations(path).values[:, 0].tolist() == list(range(30))
@@ -323,8 +356,8 @@ def test_a_table_whose_columns_all_have_other_roles(write, read):
 def test_a_slip_among_numbers_is_named_and_makes_no_tokens(write):
     long = lines("id,x,label", ["0,1.5,a", "0,#DIV/0!,a", "1,2,b", "1,3,b"])
     cells = lines("sequence,label", ["1.5 " * 20 + ",a", "2 #DIV/0!,b"])
-    for content in (long, cells):
-        with pytest.raises(InputError, match="line 3: '#DIV/0!' is not a finite number"):
+    for content, where in ((long, "line 3, under 'x'"), (cells, "line 3")):
+        with pytest.raises(InputError, match=f"{where}: '#DIV/0!' is not a finite number"):
             read_series(write("a.csv", content))
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from arrayattn.training._data import Array
 from arrayattn.training._errors import InputError
 from arrayattn.training._readers.cells import MISSING, TEXT, is_number
 from arrayattn.training._readers.limits import check_size, refusing
@@ -21,8 +22,8 @@ SAMPLE_ROWS = 200
 _SPARE_COLUMNS = 2  # for later rows that end in more separators than the first ones
 
 
-def read_cells(path: Path) -> tuple[Any, str]:
-    """A frame of text, indexed by line, without titles and empty rows; and the separator."""
+def read_cells(path: Path) -> tuple[Any, Array, str]:
+    """Cells by line, without titles and empty rows; each row's number among all; the separator."""
     text = read_text(path)
     if declared := re.match(r'"?sep=([\t#-/:-@^|~])"?(?=\n)', text):
         text = text[declared.end() :]
@@ -47,9 +48,10 @@ def read_cells(path: Path) -> tuple[Any, str]:
             skipinitialspace=True,
             skip_blank_lines=False,
         )
-    lines = 1 + sum(cells.str.count("\n").to_numpy(int) for _, cells in frame.items())
+    quoted = frame.items() if '"' in text else ()  # only those may span lines
+    lines = sum((x.str.count("\n").to_numpy(int) for _, x in quoted), np.ones(len(frame), int))
     frame = frame.set_axis(np.cumsum(lines) - lines + 1).apply(_tidy, by_line=by_line)
-    return _body(path, frame.rename_axis(f"{path}, line")), separator
+    return *_body(path, frame.rename_axis(f"{path}, line")), separator
 
 
 def _widths(sample: list[str], separator: str, quoting: Any = csv.QUOTE_MINIMAL) -> list[int]:
@@ -98,7 +100,7 @@ def _tidy(cells: Any, by_line: bool) -> Any:
     return cells
 
 
-def _body(path: Path, frame: Any) -> Any:
+def _body(path: Path, frame: Any) -> tuple[Any, Array]:
     """Without titles, empty rows and empty columns. A row may omit its last cells."""
     filled = (frame != "").to_numpy(bool)
     if not len(rows := np.flatnonzero(filled.any(axis=1))):
@@ -112,7 +114,7 @@ def _body(path: Path, frame: Any) -> Any:
     kept, numbers = filled[rows].any(axis=0), np.flatnonzero(frame.iloc[rows[0]].map(is_number))
     if len(numbers):  # between numbers, an empty column is a step that is missing
         kept[numbers[0] : numbers[-1]] = True
-    return frame.iloc[rows, kept]
+    return frame.iloc[rows, kept], rows
 
 
 def _titles(rows: Any) -> int:

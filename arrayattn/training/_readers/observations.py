@@ -14,6 +14,7 @@ from arrayattn.training._errors import InputError
 from arrayattn.training._readers.limits import MAX_OBSERVATION_BYTES
 from arrayattn.training._readers.panels import is_count, read_rows, read_tsf
 from arrayattn.training._readers.tables import TIME_NAMES, Rows, Table, is_data, read_table
+from arrayattn.training._readers.text import read_text
 
 _LIKE_A_TIME = re.compile(r"(?i)t|ds|time\w*|(year|month|week|day|hour|minute|sec(ond)?|step)s?")
 _LIKE_A_DATE = re.compile(r"(?i)\d[-/.: wqmt]+\d|\b[jfmasond][a-z]{2,8}\W+\d|\d\W?[a-z]{3}|q\d\W")
@@ -48,6 +49,9 @@ def read_observations(source: Any, how: Any) -> Observations:
         columns = sorted({*free, *targets} - {*words})
     columns += [i for i in targets if i not in columns]
     values = table.numbers(columns, "; --channels chooses the columns")
+    if not clock and (gaps := _gaps(table, ids)).any():
+        values = np.insert(values, np.repeat(np.arange(len(gaps)), gaps), np.nan, axis=0)
+        times = np.arange(len(values))
     labels = [table.names[i] for i in columns] if table.headings else None
     roles = table.roles(time=clock, id=keys, channels=columns, targets=targets)
     return Observations(times, values, labels, ids=ids, zones=zones, name=table.name, roles=roles)
@@ -124,6 +128,20 @@ def _clock(table: Table, free: list[int], series: Array) -> list[int]:
             f"{_ID_ADVICE}. If each row is a series, give only --id-column"
         )
     return likely
+
+
+def _gaps(table: Table, ids: Any) -> Any:
+    """Without a time, the empty rows above each row are gaps, unless all rows are spaced alike."""
+    above = table.spacing if ids is None else table.spacing.where(ids.duplicated())
+    gaps = (above - above.min()).fillna(0).to_numpy(int)
+    doubtful = gaps * (above.min() > 0 or ids is not None)
+    if gaps.any() and len(table.names) > 1:  # a gap in several columns has its separators
+        lines = [line.strip(" ") for line in read_text(Path(table.name)).split("\n")]
+        ends = zip(table.frame.index - 1, gaps, strict=True)
+        doubtful += ["" in lines[end - count : end] for end, count in ends]
+    settle = "write NA for a missing value, and remove the empty rows"
+    table.refuse(doubtful, f"an empty row above this one may or may not be a gap; {settle}")
+    return gaps
 
 
 def _check_series_are_apart(table: Table, spare: list[int], series: Array, times: Array) -> None:

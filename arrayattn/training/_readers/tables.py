@@ -23,10 +23,14 @@ _PARTS = {"quarter": r"Q\1", "hour": r"\1:00"}  # how their numbers are written 
 
 
 class Table:
-    """`frame` has text, or a typed source's numbers and dates. `marks` are the decimal ones."""
+    """`frame` has text, or a typed source's numbers and dates. `marks` are the decimal ones.
 
-    def __init__(self, name: str, headings: Any, frame: Any, marks: str):
+    `spacing` counts the empty rows above each row. It is NaN at the top and below a header.
+    """
+
+    def __init__(self, name: str, headings: Any, frame: Any, marks: str, spacing: Any = np.nan):
         self.name, self.headings, self.frame, self.marks = name, headings, frame, marks
+        self.spacing = pd.Series(spacing, frame.index)
         given = headings or [""] * frame.shape[1]
         self.names = [heading or f"column {i}" for i, heading in enumerate(given, 1)]
         self.frame.columns = self.columns = list(range(len(given)))
@@ -110,12 +114,14 @@ def read_table(source: Any, limit: int, header: Callable[[Rows], int | None], ho
         with refusing(f"{path} is not a whole Parquet file"):
             frame = pd.read_parquet(path)
         return _typed(str(path), frame, marks or ".,")
-    frame, separator = read_cells(path)
-    rows, headings = frame.head(SAMPLE_ROWS).to_numpy().tolist(), None
+    frame, numbers, separator = read_cells(path)
+    rows, headings, kept = frame.head(SAMPLE_ROWS).to_numpy().tolist(), None, numbers >= 0
     if (top := header(rows)) is not None:
-        headings, frame = rows[top], frame.iloc[top + 1 :]
-        frame = frame[(frame != headings).any(axis=1)]  # joined files repeat their header
-    return Table(str(path), headings, frame, marks or (",." if separator == ";" else ".,"))
+        headings = rows[top]  # which joined files repeat
+        kept = (numbers > numbers[top]) & (frame != headings).any(axis=1).to_numpy(bool)
+    spacing = np.diff(np.where(kept, numbers, np.nan), prepend=np.nan) - 1
+    marks = marks or (",." if separator == ";" else ".,")
+    return Table(str(path), headings, frame[kept], marks, spacing[kept])
 
 
 def is_data(rows: Rows) -> bool:
