@@ -7,8 +7,9 @@ import pytest
 from arrayattn._mechanisms.rfa import far_formula, rfa_formula
 from arrayattn._mechanisms.softmax import softmax_formula
 from arrayattn_backends.cuda import programs
-from arrayattn_backends.cuda.programs import DTYPES, PAIRWISE_WIDTHS, WIDTHS, Variant
+from arrayattn_backends.cuda.programs import FACTORISED_WIDTHS, PAIRWISE_WIDTHS, Variant
 from arrayattn_backends.cuda.rules import ScoreRuleVariant
+from arrayattn_backends.gpu.limits import DTYPES
 from arrayattn_backends.problems import FarField
 from arrayattn_backends.skipping.device import Search
 from asv_benchmarks.benchmarks import _machine_code as machine_code
@@ -35,7 +36,7 @@ PLAIN = [
     Variant(x, d, w)
     for x in (*map(instructions.rule_of, instructions.RULES), None)
     for d in DTYPES
-    for w in (PAIRWISE_WIDTHS if x else WIDTHS)
+    for w in (PAIRWISE_WIDTHS if x else FACTORISED_WIDTHS)
 ]
 ALIBI = ScoreRuleVariant(softmax_formula(alibi=True), ("float32",), scaled=True)
 SEARCHES = [
@@ -69,7 +70,7 @@ def spills(source, architecture):
 
 def compilations():
     for program in PROGRAMS:
-        for architecture in ("sm_80", "sm_90") if program.width != 128 else ("sm_80",):
+        for architecture in ("sm_80", "sm_90"):
             is_sampled = (program.dtype, program.width, architecture) == ("bfloat16", 64, "sm_90")
             marks = [] if is_sampled else [pytest.mark.exhaustive]
             yield pytest.param(program, architecture, marks=marks)
@@ -79,8 +80,7 @@ def compilations():
 def test_it_compiles_and_spills_nothing(program, architecture):
     found = spills(programs.source(program), architecture)
     assert found.keys() == programs.shared_bytes(program).keys()
-    if program.width != 128:
-        assert set(found.values()) == {(0, 0, 0)}, found
+    assert set(found.values()) == {(0, 0, 0)}, found
 
 
 @pytest.mark.parametrize("seed", [503, pytest.param(502, marks=pytest.mark.exhaustive)])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import arrayattn as aa
-from arrayattn_backends.cuda.programs import DTYPES
+from arrayattn_backends.gpu.limits import DTYPES
 from tests.backends import Backend
 from tests.calls import rounded
 from tests.compare import TOLERANCE, Reference, assert_close

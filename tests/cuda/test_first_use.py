@@ -11,7 +11,7 @@ import arrayattn as aa
 from arrayattn._cli.checks import all_checks
 from arrayattn_backends import cuda as cuda_package
 from arrayattn_backends.cuda import CudaKernel
-from arrayattn_backends.cuda.programs import DTYPES
+from arrayattn_backends.gpu.limits import DTYPES
 from tests.backends import Backend
 from tests.calls import random_call
 from tests.cuda.cases import data, run_with_gradients

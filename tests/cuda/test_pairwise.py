@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from arrayattn_backends.cuda.programs import DTYPES
+from arrayattn_backends.gpu.limits import DTYPES
 from tests import spoiled_tokens
 from tests.calls import rounded
 from tests.compare import TOLERANCE, assert_close

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import arrayattn as aa
+from arrayattn_backends.gpu.limits import DTYPES
 from tests.backends import Backend
 from tests.calls import random_call
 from tests.compare import TOLERANCE, assert_close
@@ -72,7 +73,7 @@ CASES = {
 }
 # A formula changes the source in one place and a dtype and width in another, so each of both runs.
 VARIANTS = zip(
-    itertools.cycle(CASES), itertools.product(programs.WIDTHS, programs.DTYPES), strict=False
+    itertools.cycle(CASES), itertools.product(programs.FACTORISED_WIDTHS, DTYPES), strict=False
 )
 
 

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from arrayattn_backends.cuda.kernel import OLDEST_CAPABILITY, CudaKernel
-from arrayattn_backends.cuda.programs import DTYPES, WIDTHS
+from arrayattn_backends.cuda.programs import PAIRWISE_WIDTHS as WIDTHS
 from arrayattn_backends.cuda.runtimes import INSTALL_ADVICE, CupyRuntime, TorchRuntime
+from arrayattn_backends.gpu.limits import DTYPES
 from arrayattn_backends.problems import Array
 
 __all__ = ["WIDTHS", "CudaKernel", "cupy_kernel", "describe", "installed", "torch_kernel"]

@@ -10,6 +10,7 @@ from arrayattn_backends.cuda.recurrent import CudaDevice
 from arrayattn_backends.cuda.rules import STORAGES, ScoreRuleVariant
 from arrayattn_backends.cuda.runtimes import KernelError, Runtime
 from arrayattn_backends.gpu import recurrent
+from arrayattn_backends.gpu.limits import DTYPES, LONGEST
 from arrayattn_backends.gpu.rules import StateRuleVariant
 from arrayattn_backends.problems import (
     Array,
@@ -29,7 +30,6 @@ from arrayattn_backends.skipping.live import LiveTiles
 T = TypeVar("T")
 
 OLDEST_CAPABILITY = (8, 0)
-_LONGEST = 2**28  # offsets are 64-bit, but sums of a few positions must fit in 32
 _MOST_BLOCKS = 2**31 - 1
 
 
@@ -80,8 +80,8 @@ class CudaKernel(UsualTraits):
             reason = recurrent.refusal(problem, self._of_rule(problem), "CUDA", _MOST_BLOCKS)
             return reason or self._device_refusal(None, self.runtime.device_index(problem.q))
         placed = self._placed(problem)
-        if placed.dtype not in programs.DTYPES:
-            return f"the CUDA kernels take {', '.join(programs.DTYPES)}, not {placed.dtype}"
+        if placed.dtype not in DTYPES:
+            return f"the CUDA kernels take {', '.join(DTYPES)}, not {placed.dtype}"
         for dtype in placed.rule.storage if placed.rule else ():
             if dtype not in STORAGES:
                 return f"the CUDA kernels take no operand of dtype {dtype}"
@@ -112,7 +112,7 @@ class CudaKernel(UsualTraits):
         self, problem: Pairwise, attended: Attended, cotangents: Cotangents
     ) -> Gradients:
         found: Gradients = {}
-        for wanted in self._placed(problem).variant.shares(cotangents.wanted):
+        for wanted in self._placed(problem).variant.gradient_groups(cotangents.wanted):
             part = cotangents._replace(wanted=wanted)
             found |= self._run(pairwise.backward, problem, attended, part, wanted=wanted)
         return found
@@ -151,7 +151,7 @@ class CudaKernel(UsualTraits):
 
 
 def _widths(problem: Pairwise | Factorised) -> tuple[int, ...]:
-    return programs.PAIRWISE_WIDTHS if isinstance(problem, Pairwise) else programs.WIDTHS
+    return programs.PAIRWISE_WIDTHS if isinstance(problem, Pairwise) else programs.FACTORISED_WIDTHS
 
 
 def _unsupported(problem: Pairwise | Factorised) -> str | None:
@@ -160,8 +160,8 @@ def _unsupported(problem: Pairwise | Factorised) -> str | None:
     widest = max(width, value_width)
     if widest > _widths(problem)[-1]:
         return f"the CUDA kernels take head widths up to {_widths(problem)[-1]}, not {widest}"
-    if max(queries, keys) > _LONGEST:
-        return f"the CUDA kernels take up to {_LONGEST} tokens, not {max(queries, keys)}"
+    if max(queries, keys) > LONGEST:
+        return f"the CUDA kernels take up to {LONGEST} tokens, not {max(queries, keys)}"
     if batch * heads * (64 + (queries + keys) // programs.TILE) > _MOST_BLOCKS:
         return f"{batch * heads} heads of this length are too many for one CUDA launch"
     if isinstance(problem, Factorised):

@@ -2,11 +2,9 @@
 
 from typing import Any
 
-import numpy as np
-
 from arrayattn_backends.cuda import programs
 from arrayattn_backends.cuda.arguments import View
-from arrayattn_backends.cuda.runtimes import KernelError, Runtime
+from arrayattn_backends.cuda.runtimes import Runtime
 from arrayattn_backends.problems import Array
 
 
@@ -66,12 +64,4 @@ class Launcher:
 
     def launch(self, stage: str, name: str, blocks: int, threads: int, arguments: Any) -> None:
         program = self.variant.program(stage, self.wanted)
-        kernel = self.runtime.kernels(program, self.index)[name]
-        # CuPy passes a NumPy array of one element by value. Only a grid's first axis is large.
-        data = bytes(arguments)
-        by_value = np.frombuffer(data, f"V{len(data)}")
-        shared_bytes = programs.shared_bytes(program)[name]
-        try:
-            kernel((blocks,), (threads,), (by_value,), shared_mem=shared_bytes)
-        except RuntimeError as error:
-            raise KernelError(f"{name} of {program} did not start: {error}") from error
+        self.runtime.launch(program, self.index, name, blocks, threads, bytes(arguments))

@@ -11,13 +11,13 @@ from arrayattn_backends.cuda.launch import Launcher, blocks_for
 from arrayattn_backends.cuda.programs import BACKWARD_ROWS, TILE, forward_rows, terms_bytes
 from arrayattn_backends.cuda.rules import Pass
 from arrayattn_backends.cuda.search import list_tiles, probing
+from arrayattn_backends.gpu.limits import band
 from arrayattn_backends.problems import Array, Attended, Cotangents, Gradients, Pairwise
 from arrayattn_backends.skipping.device import Search, as_live_tiles, grid_of, search_for
 from arrayattn_backends.skipping.live import Grid, LiveTiles
 from arrayattn_backends.spoiled import hides_pairs
 
 _THREADS, _WARPS = 128, 4
-_UNBOUNDED = 2**42
 _OPERAND_AXES = {"head": "h", "query": "bhr", "key": "bhr", "lag": "hc", "pair": "bhrc"}
 _TABLE_STEP = 128  # no block has more rows, so no block's part of a lag table leaves the table
 _TABLE_SUMS_PER_TOKEN = 64  # the memory for a table's gradient: as much as a row of the data
@@ -112,10 +112,16 @@ def _sweep_backward(
     for place, kind in work.summed_operands().items():
         if kind in ("lag", "pair"):
             found[problem.formula.operands[place].name][...] = 0
-    kinds, both = set(work.summed_operands().values()), work.wants("omega") or work.sums_times
-    if both or work.wants("q") or kinds - {"key"}:
+    kinds = set(work.summed_operands().values())
+    by_queries = work.wants("q") or work.wants("omega") or kinds - {"key"}
+    by_keys = work.wants("k") or work.wants("v") or "key" in kinds
+    if work.wants("omega") and problem.rotate_values:
+        by_keys = True
+    elif work.wants("omega"):  # the keys' sweep, if it runs, finds only the values' part
+        found["omega"][...] = 0
+    if by_queries or work.sums_times:
         whole = _sweep_queries(launcher, problem, arguments, found)
-    if both or work.wants("k") or work.wants("v") or "key" in kinds:
+    if by_keys or work.sums_times:
         blocks = arguments.batch * arguments.heads * blocks_for(problem.k.shape[2], BACKWARD_ROWS)
         launcher.launch("backward", "key_gradients", blocks, _THREADS, arguments)
     return whole
@@ -253,8 +259,7 @@ def _describe(
         mask=view(problem.mask),
         sinks=view(problem.sinks, "h"),
         omega=view(problem.omega, "hc"),
-        left=_UNBOUNDED if problem.left is None else problem.left,
-        right=_UNBOUNDED if problem.right is None else problem.right,
+        **band(problem),
         batch=problem.q.shape[0],
         heads=problem.q.shape[1],
         softmax=problem.formula.softmax,

@@ -11,9 +11,8 @@ from arrayattn_backends.formulas.graph import TIME_LAG
 
 SOURCES = Path(__file__).parent / "src"
 OPTIONS = ("--std=c++17",)
-DTYPES = ("float32", "float16", "bfloat16")
-WIDTHS = (64, 128)
-PAIRWISE_WIDTHS = (*WIDTHS, 256)
+FACTORISED_WIDTHS = (64, 128)
+PAIRWISE_WIDTHS = (*FACTORISED_WIDTHS, 256)
 TILE = 32
 BACKWARD_ROWS = 64
 
@@ -29,6 +28,9 @@ class Program(NamedTuple):
     def __str__(self) -> str:
         rule = "" if self.work is None else f" for {self.work.rule}"
         return f"{self.file}-{self.dtype}-{self.width}{rule}"
+
+    def code(self) -> tuple[str, Mapping[str, int]]:
+        return source(self), shared_bytes(self)
 
 
 class Variant(NamedTuple):
@@ -50,17 +52,17 @@ class Variant(NamedTuple):
             return [self.program("forward"), self.program("backward")]
         names = [operand.name for operand in self.rule.formula.operands]
         everything = frozenset(["q", "k", "v", "omega", "times", *names])
-        forward = [self.program("prepare"), self.program("forward")]
-        return [*forward, *(self.program("backward", x) for x in self.shares(everything))]
+        backward = [self.program("backward", x) for x in self.gradient_groups(everything)]
+        return [self.program("prepare"), self.program("forward"), *backward]
 
-    def shares(self, wanted: frozenset[str]) -> list[frozenset[str]]:
+    def gradient_groups(self, wanted: frozenset[str]) -> list[frozenset[str]]:
         """The gradients of each backward program. A few forms lack the registers for all."""
         assert self.rule is not None
         formula, apart = self.rule.formula, set()
         dense = {operand.name for operand in formula.operands if operand.kind == "pair"}
         is_wide = self.width > 128  # then the registers hold one row of sums
         is_busy = self.dtype == "float16" or self.rule.dropout or TIME_LAG in formula.leaves
-        if is_wide or is_busy or dense:
+        if self.width > 64 or is_busy or dense:
             apart = {"omega", *(dense if Pass(self.rule).reads_norms else ())}
         rest = wanted - apart
         first = rest - {"v"} if is_wide else rest

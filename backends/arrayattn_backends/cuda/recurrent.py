@@ -5,10 +5,8 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from arrayattn_backends.cuda import programs
-from arrayattn_backends.cuda.runtimes import KernelError, Runtime
+from arrayattn_backends.cuda.runtimes import Runtime
 from arrayattn_backends.gpu.declarations import Member, members
 from arrayattn_backends.gpu.stages import THREADS, Stage
 from arrayattn_backends.problems import Array
@@ -56,6 +54,16 @@ def source(stage: Stage) -> str:
     )
 
 
+class _Module(NamedTuple):
+    stage: Stage
+
+    def __str__(self) -> str:
+        return f"recurrent_{self.stage.name}"
+
+    def code(self) -> tuple[str, Mapping[str, int]]:
+        return source(self.stage), {str(self): 4 * self.stage.shared}
+
+
 class CudaDevice:
     """That of `like`, which must be current.
 
@@ -89,13 +97,6 @@ class CudaDevice:
         fields += [values.get(name) is not None for name in optional]
         for x in numbers:
             fields += values[x.name] if x.size else [values[x.name]]
-        name, shared_bytes = f"recurrent_{stage.name}", 4 * stage.shared
-        if (kernels := runtime.compiled.get((stage, self.index))) is None:
-            kernels = runtime.compile(name, source(stage), {name: shared_bytes})
-            runtime.compiled[stage, self.index] = kernels
-        by_value = np.frombuffer(layout.pack(*fields), f"V{layout.size}")
-        try:
-            kernels[name]((blocks,), (THREADS,), (by_value,), shared_mem=shared_bytes)
-        except RuntimeError as error:
-            raise KernelError(f"{name} did not start: {error}") from error
+        module = _Module(stage)
+        runtime.launch(module, self.index, str(module), blocks, THREADS, layout.pack(*fields))
         return [outputs[name] for name in shapes]

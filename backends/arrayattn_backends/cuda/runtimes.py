@@ -1,11 +1,13 @@
 """What differs between CuPy arrays and torch tensors. CuPy compiles and launches for both."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from arrayattn_backends.cuda import programs
+import numpy as np
+
+from arrayattn_backends.cuda.programs import OPTIONS
 from arrayattn_backends.problems import Array
 
 INSTALL_ADVICE = (
@@ -26,11 +28,18 @@ class Device(NamedTuple):
     shared_bytes: int  # the most that a block may ask for
 
 
+class Module(Protocol):
+    """Kernels that are compiled together. It is hashable, and prints as a label."""
+
+    def code(self) -> tuple[str, Mapping[str, int]]:
+        """The source, and each kernel's bytes of shared memory."""
+
+
 class Runtime(ABC):
     def __init__(self, cupy: Any) -> None:
         self.cupy = cupy
         self._devices: dict[int, Device] = {}
-        self.compiled: dict[tuple[Hashable, int], dict[str, Any]] = {}  # by code and device
+        self._compiled: dict[tuple[Module, int], dict[str, tuple[Any, int]]] = {}
 
     @abstractmethod
     def device_index(self, array: Array) -> int: ...
@@ -69,25 +78,33 @@ class Runtime(ABC):
             )
         return self._devices[index]
 
-    def kernels(self, program: programs.Program, index: int) -> dict[str, Any]:
-        """The program's RawKernels on the current device, which is `index`."""
-        if (program, index) not in self.compiled:
-            source, sizes = programs.source(program), programs.shared_bytes(program)
-            self.compiled[program, index] = self.compile(program, source, sizes)
-        return self.compiled[program, index]
-
-    def compile(self, label: object, source: str, shared: Mapping[str, int]) -> dict[str, Any]:
-        """The RawKernel of each name that has a size of `shared` memory, on the current device."""
-        kernels = {}
+    def launch(
+        self, module: Module, index: int, name: str, blocks: int, threads: int, argument: bytes
+    ) -> None:
+        """On the current device, which is `index`. The first launch there compiles the module."""
+        if (kernels := self._compiled.get((module, index))) is None:
+            kernels = self._compiled[module, index] = self._compile(module)
+        kernel, shared_bytes = kernels[name]
+        # CuPy passes a NumPy array of one element by value. Only a grid's first axis is large.
+        by_value = np.frombuffer(argument, f"V{len(argument)}")
         try:
-            module = self.cupy.RawModule(code=source, options=programs.OPTIONS)
-            for name, size in shared.items():
-                kernels[name] = module.get_function(name)
+            kernel((blocks,), (threads,), (by_value,), shared_mem=shared_bytes)
+        except RuntimeError as error:
+            raise KernelError(f"{name} of {module} did not start: {error}") from error
+
+    def _compile(self, module: Module) -> dict[str, tuple[Any, int]]:
+        """Each RawKernel by its name, with its bytes of shared memory."""
+        kernels, (source, sizes) = {}, module.code()
+        try:
+            compiled = self.cupy.RawModule(code=source, options=OPTIONS)
+            for name, size in sizes.items():
+                kernel = compiled.get_function(name)
                 # Above 48 KiB a kernel must ask, on each device.
-                kernels[name].max_dynamic_shared_size_bytes = size
+                kernel.max_dynamic_shared_size_bytes = size
+                kernels[name] = kernel, size
         except Exception as error:  # CuPy's errors have no common base
             raise KernelError(
-                f"CuPy could not compile {label}: {error}\n{INSTALL_ADVICE}"
+                f"CuPy could not compile {module}: {error}\n{INSTALL_ADVICE}"
             ) from error
         return kernels
 

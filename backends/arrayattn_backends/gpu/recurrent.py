@@ -9,13 +9,12 @@ from typing import Any, Protocol
 
 from arrayattn_backends.formulas.recurrence import DECAY
 from arrayattn_backends.gpu.declarations import members
+from arrayattn_backends.gpu.limits import DTYPES, LONGEST
 from arrayattn_backends.gpu.rules import RuleStages, StateRuleVariant, rule_stages
 from arrayattn_backends.gpu.stages import ROWS, STRIP, THREADS, Stage, steps
 from arrayattn_backends.problems import Array, Gradients, Recurrent, StateCotangents
 
-DTYPES = ("float32", "float16", "bfloat16")
 LARGEST_STATE = (128, 256)
-_LONGEST = 2**28  # sums of a few positions must fit in 32 bits
 _FEWEST_RUNS = 4  # finding the runs' maps triples a scan's work
 _AXES = {"head": "hc", "token": "bhr", "like_k": "bhrc", "like_v": "bhrc"}
 _CARRIED = {"earlier_peak": "peak", "running_total": "total", "later_total": "total"}
@@ -61,8 +60,8 @@ def refusal(
     if width > LARGEST_STATE[0] or value_width > LARGEST_STATE[1]:
         most = "{} × {}".format(*LARGEST_STATE)
         return f"the {kernels} kernels take states up to {most}, not {width} × {value_width}"
-    if tokens > _LONGEST:
-        return f"the {kernels} kernels take up to {_LONGEST} tokens, not {tokens}"
+    if tokens > LONGEST:
+        return f"the {kernels} kernels take up to {LONGEST} tokens, not {tokens}"
     chunks = math.ceil(tokens / _span(variant, width))
     if batch * problem.heads * max(chunks, variant.value_width // STRIP) > most_blocks:
         return f"{batch * problem.heads} heads of this length are too many for one {kernels} launch"

@@ -4,11 +4,12 @@ from dataclasses import dataclass, field
 
 from arrayattn_backends.formulas.graph import TIME_LAG
 from arrayattn_backends.gpu import recurrent
+from arrayattn_backends.gpu.limits import DTYPES
 from arrayattn_backends.gpu.rules import StateRuleVariant
 from arrayattn_backends.metal.factorised import Documents
 from arrayattn_backends.metal.launch import Launcher, Runtime
 from arrayattn_backends.metal.pairwise import Sweeps, dtype_name, term_count
-from arrayattn_backends.metal.programs import DTYPES, PAIRWISE_WIDTHS, WIDTHS, full_plan
+from arrayattn_backends.metal.programs import FACTORISED_WIDTHS, PAIRWISE_WIDTHS, full_plan
 from arrayattn_backends.metal.recurrent import MetalDevice
 from arrayattn_backends.problems import (
     Array,
@@ -70,7 +71,7 @@ class MetalKernel(UsualTraits):
         (batch, heads, queries, width), (keys, value_width) = problem.q.shape, problem.v.shape[2:]
         if (dtype := dtype_name(problem.q)) not in DTYPES:
             return f"the Metal kernels take {', '.join(DTYPES)}, not {dtype}"
-        most = (PAIRWISE_WIDTHS if isinstance(problem, Pairwise) else WIDTHS)[-1]
+        most = (PAIRWISE_WIDTHS if isinstance(problem, Pairwise) else FACTORISED_WIDTHS)[-1]
         if (widest := max(width, value_width)) > most:
             return f"the Metal kernels take head widths up to {most}, not {widest}"
         # A head counts as at least as many rows as the threads that decoding gives it.
@@ -92,19 +93,15 @@ class MetalKernel(UsualTraits):
         return None
 
     def pairwise_forward(self, problem: Pairwise) -> Attended:
-        launch = Launcher(self.runtime, problem.q)
-        return Sweeps(launch, problem, _padded_width(problem), backward=False).forward()
+        return self._sweeps(problem).forward()
 
     def live_tiles(self, problem: Pairwise) -> LiveTiles | None:
-        launch = Launcher(self.runtime, problem.q)
-        return Sweeps(launch, problem, _padded_width(problem), backward=False).live_tiles()
+        return self._sweeps(problem).live_tiles()
 
     def pairwise_backward(
         self, problem: Pairwise, attended: Attended, cotangents: Cotangents
     ) -> Gradients:
-        launch = Launcher(self.runtime, problem.q)
-        sweeps = Sweeps(launch, problem, _padded_width(problem), backward=True)
-        return sweeps.backward(attended, cotangents)
+        return self._sweeps(problem, backward=True).backward(attended, cotangents)
 
     def recurrent_forward(self, problem: Recurrent) -> tuple[Array, tuple[Array, ...]]:
         return self._launches(problem).forward()
@@ -112,19 +109,23 @@ class MetalKernel(UsualTraits):
     def recurrent_backward(self, problem: Recurrent, cotangents: StateCotangents) -> Gradients:
         return self._launches(problem).backward(cotangents)
 
-    def _launches(self, problem: Recurrent) -> recurrent.Launches:
-        device = MetalDevice(Launcher(self.runtime, problem.q))
-        return recurrent.Launches(device, problem, _of_rule(problem))
-
     def factorised_forward(self, problem: Factorised) -> tuple[Array, Summary]:
-        launch = Launcher(self.runtime, problem.q)
-        return Documents(launch, problem, _padded_width(problem)).forward()
+        return self._documents(problem).forward()
 
     def factorised_backward(
         self, problem: Factorised, summary: Summary, cotangent: Array
     ) -> FactorisedGradients:
-        launch = Launcher(self.runtime, problem.q)
-        return Documents(launch, problem, _padded_width(problem)).backward(cotangent)
+        return self._documents(problem).backward(cotangent)
+
+    def _sweeps(self, problem: Pairwise, backward: bool = False) -> Sweeps:
+        return Sweeps(Launcher(self.runtime, problem.q), problem, _padded_width(problem), backward)
+
+    def _launches(self, problem: Recurrent) -> recurrent.Launches:
+        device = MetalDevice(Launcher(self.runtime, problem.q))
+        return recurrent.Launches(device, problem, _of_rule(problem))
+
+    def _documents(self, problem: Factorised) -> Documents:
+        return Documents(Launcher(self.runtime, problem.q), problem, _padded_width(problem))
 
 
 def _of_rule(problem: Recurrent) -> StateRuleVariant:

@@ -10,7 +10,7 @@ from arrayattn_backends.problems import Array
 from arrayattn_backends.protocols import Backend
 
 Shape = tuple[int, ...]
-DTYPE_NAMES = {"float": "float32", "int": "int32", "long": "int64", "bool": "bool"}
+_DTYPE_NAMES = {"float": "float32", "int": "int32", "long": "int64", "bool": "bool"}
 
 
 class Runtime(Protocol):
@@ -91,7 +91,7 @@ class Launcher:
         return [by_name[name] for name in shapes]
 
     def _dtype(self, program: Program, kind: str) -> Any:
-        return getattr(self.xp, DTYPE_NAMES.get(kind, program.dtype))
+        return getattr(self.xp, _DTYPE_NAMES.get(kind, program.dtype))
 
 
 def _bits(x: float) -> int:

@@ -7,6 +7,7 @@ from arrayattn_backends import hashing
 from arrayattn_backends.formulas.graph import KEY_NORM2, QUERY_NORM2, TIME_LAG, Node
 from arrayattn_backends.formulas.plan import Plan
 from arrayattn_backends.formulas.source import slots
+from arrayattn_backends.gpu.limits import band
 from arrayattn_backends.metal import programs
 from arrayattn_backends.metal.launch import Launcher, groups_for
 from arrayattn_backends.metal.operands import packed_operands
@@ -16,7 +17,6 @@ from arrayattn_backends.skipping import device
 from arrayattn_backends.skipping.live import LiveTiles
 from arrayattn_backends.spoiled import finite_part
 
-_UNBOUNDED = 2**42
 _FEW_QUERIES = 8  # so few leave the GPU idle, unless their keys are split between threadgroups
 _KEYS_IN_SPLIT, _MOST_SPLITS = 256, 32
 _LAG_MARGIN = 64  # places at each end of a lag's table of gradients: see backward_queries.metal
@@ -89,8 +89,7 @@ class Sweeps:
             **{f"{side}_times": clock.get("times") for side, clock in self.clocks.items()},
             **{"firsts": firsts, "stops": stops, "key_mask": problem.key_mask},
             **{"seed": seed, "threshold": hashing.threshold(rate), "boost": 1 / (1 - rate)},
-            "left": _UNBOUNDED if problem.left is None else problem.left,
-            "right": _UNBOUNDED if problem.right is None else problem.right,
+            **band(problem),
             "dense": None if problem.mask is None else self.xp.broadcast_to(problem.mask, pairs),
         }
 

@@ -16,9 +16,9 @@ from arrayattn_backends.formulas.source import source
 from arrayattn_backends.gpu.declarations import Member, enum, members
 from arrayattn_backends.skipping.device import SearchCode
 
-WIDTHS = (32, 64, 128)
-PAIRWISE_WIDTHS = (*WIDTHS, 256)
-DTYPES = {"float32": "float", "float16": "half", "bfloat16": "bfloat"}
+FACTORISED_WIDTHS = (32, 64, 128)
+PAIRWISE_WIDTHS = (*FACTORISED_WIDTHS, 256)
+_SPELLINGS = {"float32": "float", "float16": "half", "bfloat16": "bfloat"}
 THREADS, ROWS = 128, 32  # in a threadgroup, and the queries or keys that it takes
 # Of each kind of number that a thread is given: its type, and the member of `Call` that it becomes.
 PLACES = {
@@ -74,7 +74,7 @@ class Program:
         call = "".join(f"    {member};\n" for member in members)
         return (
             "#include <metal_stdlib>\n\nnamespace arrayattn {\n\n"
-            f"using Data = {DTYPES[self.dtype]};\n{self.constants}\n"
+            f"using Data = {_SPELLINGS[self.dtype]};\n{self.constants}\n"
             f"struct Call {{\n{call}}};\n\n{self.code}\n}}  // namespace arrayattn\n"
         )
 
@@ -93,7 +93,7 @@ class Program:
 
     def spelled(self, kind: str) -> str:
         """A type as it is known outside the header's namespace."""
-        return kind.replace("Data", DTYPES[self.dtype])
+        return kind.replace("Data", _SPELLINGS[self.dtype])
 
     @cached_property
     def whole(self) -> str:

@@ -36,4 +36,4 @@ class MetalDevice:
     def launch(
         self, stage: Stage, blocks: int, values: Mapping[str, Any], shapes: Mapping[str, Shape]
     ) -> Sequence[Array]:
-        return self.launcher(program(stage), blocks, values, False, **shapes)
+        return self.launcher(program(stage), blocks, values, zeroed=False, **shapes)

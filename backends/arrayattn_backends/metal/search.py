@@ -8,6 +8,7 @@ from arrayattn_backends.problems import Array, Attended, Cotangents, Gradients, 
 from arrayattn_backends.skipping import device
 
 _LANES = 32  # of a SIMD group
+_MEASURE_PANELS, _MEASURE_STRIPS, _LIST = range(3)  # the stages of search.metal
 
 
 def probing(values: dict[str, Any]) -> dict[str, Any]:
@@ -37,12 +38,12 @@ def list_tiles(
     def run(stage: int, jobs: int, **shapes: tuple[int, int]) -> list[Array]:
         by_lane = {name: (grid.lanes, *shape) for name, shape in shapes.items()}
         groups = groups_for(_LANES * grid.lanes * jobs)
-        return launch(program, groups, values | {"stage": stage}, False, **by_lane)
+        return launch(program, groups, values | {"stage": stage}, zeroed=False, **by_lane)
 
     of_queries, of_keys = device.strips(grid.rows), device.strips(grid.columns)
     panels, strips = grid.rows + grid.columns, of_queries + of_keys
-    (values["of_panels"],) = run(0, panels, maxima=(panels, code.fields))
-    (values["of_strips"],) = run(1, strips, maxima=(strips, code.fields))
+    (values["of_panels"],) = run(_MEASURE_PANELS, panels, maxima=(panels, code.fields))
+    (values["of_strips"],) = run(_MEASURE_STRIPS, strips, maxima=(strips, code.fields))
     if wanted is None:
-        return run(2, grid.rows, by_queries=(grid.rows, of_keys))
-    return run(2, panels, by_queries=(grid.rows, of_keys), by_keys=(grid.columns, of_queries))
+        return run(_LIST, grid.rows, by_queries=(grid.rows, of_keys))
+    return run(_LIST, panels, by_queries=(grid.rows, of_keys), by_keys=(grid.columns, of_queries))

@@ -2,7 +2,7 @@
 // number: one owns queries, and the other keys and values.
 #include "operand_gradients.cuh"
 
-using Gradients = WeightedRows<16, true>;
+using Gradients = WeightedRows<16, true, (WIDTH > 64 ? 32 : WIDTH)>;
 
 struct Ending {
     Finished<BLOCK_ROWS> finished;
@@ -19,6 +19,21 @@ union BackwardShared {
     } during;
     Ending ending;
 };
+
+// Where registers are short, the pairs on one diagonal follow each other. Their lag's terms are
+// then held only briefly.
+template <class Visit>
+DEVICE void each_pair(Pairs& pairs, Visit visit) {
+    if constexpr (CROWDED) {
+        UNROLLED for (int c = 0; c < Pairs::C; ++c) {
+            const int below = (c + 2) % Pairs::C;
+            visit(pairs.at[0][c], 0, c);
+            visit(pairs.at[1][below], 1, below);
+        }
+    } else {
+        pairs.each(visit);
+    }
+}
 
 // Takes the finished gradients of the ready rows back to the rows as they were given.
 template <bool OwnsKeys, bool Values>
@@ -95,7 +110,7 @@ DEVICE void sweep_backward(const Pairwise& a, BackwardShared<OwnsKeys>& shared) 
         Pairs dots = features.times(streamed.features), d_weights = {};
         if constexpr (READS_D_WEIGHTS) d_weights = values.times(streamed.values);
         Pairs by_lag, of_lag[PLACES];
-        dots.each([&](float& dot, int r, int c) {
+        each_pair(dots, [&](float& dot, int r, int c) {
             Kept kept;
             Pair<S> pair(sweep, of_head, streamed, tile, r, c, dot, kept);
             pair.read_lags();

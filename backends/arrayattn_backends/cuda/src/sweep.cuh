@@ -5,6 +5,8 @@
 constexpr int THREADS = 128, WARPS = THREADS / 32;
 // The tiles that shared memory holds at a time. The widest rows leave no room for a second.
 constexpr int STAGES = WIDTH * ITEM > 512 ? 1 : 2;
+// The backward that has the least registers to spare. Wider ones take fewer gradients at a time.
+constexpr bool CROWDED = BACKWARD && READS_NORMS && WIDTH == 128;
 
 template <bool OwnsKeys, int RowCount>
 struct SweepShared {
@@ -56,7 +58,7 @@ struct RowLoader {
     template <int RowCount>
     DEVICE void start(RowTile<RowCount>& tile, int first) const {
         const int own = threadIdx.x / LANES;
-        constexpr int AT_ONCE = STAGES == 1 ? 1 : 8;  // each address takes registers
+        constexpr int AT_ONCE = STAGES == 1 ? 1 : CROWDED ? 2 : 8;  // each address takes registers
         _Pragma("unroll AT_ONCE") for (int i = 0; i < RowCount; i += STEP) {
             const int row = first + own + i;
             const char* source = from + static_cast<long long>(row) * stride;

@@ -110,7 +110,8 @@ struct OwnRows {
 };
 
 // sums += weights.tile, with the weights straight from the registers that they were computed in.
-template <int RowCount>
+// With float32, the registers hold `Part` of the columns twice.
+template <int Part, int RowCount>
 DEVICE void add_weighted(Sums<RowCount, WIDTH>& sums, Sums<RowCount, TILE> weights,
                          const RowTile<TILE>& tile) {
     if constexpr (NARROW) {
@@ -133,15 +134,14 @@ DEVICE void add_weighted(Sums<RowCount, WIDTH>& sums, Sums<RowCount, TILE> weigh
         // The instruction wants rows t and t + 4 of every eight from a lane that has the weights of
         // rows 2t and 2t + 1. The order of a sum is free, so the tile is read in that order too.
         // The tensor cores truncate their sums, so each tile starts from zero, or they would drift.
-        constexpr int PART = WIDTH > 128 ? 32 : WIDTH;  // the columns that registers hold twice
-        UNROLLED for (int left = 0; left < WIDTH; left += PART) {
-            Sums<RowCount, PART> part = {};
+        UNROLLED for (int left = 0; left < WIDTH; left += Part) {
+            Sums<RowCount, Part> part = {};
             Sums<RowCount, TILE> rest = weights;
             ROLLED for (int first = 0; first < TILE; first += 8) {
                 const int row = first + sum_column(0);
                 Split<4> a;
                 UNROLLED for (int i = 0; i < 4; ++i) a.set(i, rest.at[i % 2][i / 2]);
-                UNROLLED for (int c = 0; c < PART / 4; c += 2) {
+                UNROLLED for (int c = 0; c < Part / 4; c += 2) {
                     Split<2> b;
                     UNROLLED for (int i = 0; i < 2; ++i) {
                         const float* entries = reinterpret_cast<const float*>(tile.bytes[row + i]);
@@ -159,7 +159,7 @@ DEVICE void add_weighted(Sums<RowCount, WIDTH>& sums, Sums<RowCount, TILE> weigh
 
 // Sums of weighted rows. Float16 has too few exponents for weights of any size, such as gradients,
 // so there each row counts in a power of two that follows its largest weight.
-template <int RowCount, bool AnySize>
+template <int RowCount, bool AnySize, int Part = (WIDTH > 128 ? 32 : WIDTH)>
 struct WeightedRows {
     static constexpr int R = RowCount / 8;
     static constexpr bool IN_UNITS = AnySize && DTYPE == float16;
@@ -187,7 +187,7 @@ struct WeightedRows {
             sums.each([&](float& sum, int r, int) { sum *= shrink[r]; });
             weights.each([&](float& w, int r, int) { w *= inverse(unit[r]); });
         }
-        add_weighted(sums, weights, tile);
+        add_weighted<Part>(sums, weights, tile);
     }
 
     DEVICE void shrink(const float (&factor)[R]) {
