@@ -4,8 +4,9 @@
 
 It needs no network and no installation.
 Each step runs in processes of its own with a time limit, so a fault or a hang in one step still
-leaves a report of all. What says most about the kernels runs first, so that the limit cuts the
-rest. The exit status is 0 only if every step ended well and met its targets.
+leaves a report of all. The kernels' tests run first. The benchmarks follow, with the peers that
+are slow to compile last, so that the limit cuts those. The exit status is 0 only if every step
+ended well and met its targets.
 """
 
 import argparse
@@ -23,7 +24,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
-BENCHMARKS = ("flash", "agf", "delta", "local", "dense", "flex", "fla")
+BENCHMARKS = ("delta", "local", "flash", "agf", "flex", "fla", "dense")
 _PYTEST = (
     "-m",
     "pytest",
@@ -35,8 +36,10 @@ _PYTEST = (
     "-p",
     "tests.missing_extras",
 )
-_MOST_WORKERS = 8  # each holds a CUDA context
-_KERNEL_TESTS_END = 0.55  # of the whole time
+_CHECKS = "from arrayattn._cli.info import run_checks; raise SystemExit(run_checks({}, {}))"
+_MOST_WORKERS = 8  # for the tests, and for the checks beside them; each holds a CUDA context
+# Shares of the whole time.
+_KERNEL_TESTS_END, _LONGEST_BENCHMARK = 0.35, 0.3
 _GRACE_SECONDS = 5
 
 
@@ -46,13 +49,15 @@ class Outcome(NamedTuple):
 
 
 def steps() -> tuple[str, str, Sequence[str]]:
-    """The folder of the kernels' tests, the module of their targets, and its benchmarks."""
+    """The folder of this GPU's own tests, the module of their targets, and its benchmarks."""
     if sys.platform == "darwin":
-        return "tests/metal", "asv_benchmarks.metal_targets", ("rfa", "delta")
+        return "tests/metal", "asv_benchmarks.metal_targets", ("delta", "rfa")
     return "tests/cuda", "asv_benchmarks.gpu_targets", BENCHMARKS
 
 
 def python(arguments: Sequence[str], deadline: float, threads: int | None = None) -> Outcome:
+    if time.monotonic() >= deadline:
+        return Outcome(False, "OUT OF TIME")
     environment = dict(os.environ)
     if threads:
         environment["OMP_NUM_THREADS"] = environment["OPENBLAS_NUM_THREADS"] = str(threads)
@@ -93,21 +98,32 @@ def unpack_missing(wheels: Path, target: Path) -> str:
     return "\n".join(lines) or f"There are no wheels in {wheels}. `make gpu-wheels` fetches them."
 
 
-def run_tests(selection: str, deadline: float) -> Outcome:
+def _workers() -> int:
+    return min(_MOST_WORKERS, os.cpu_count() or 1)
+
+
+def _side_by_side(commands: Sequence[Sequence[str]], deadline: float) -> list[Outcome]:
+    with ThreadPoolExecutor(len(commands)) as pool:
+        return list(pool.map(lambda arguments: python(arguments, deadline, threads=1), commands))
+
+
+def run_checks(deadline: float) -> Outcome:
+    """Those of `arrayattn info --check`, which one process could not compile in time."""
+    shares = [["-c", _CHECKS.format(n, _workers())] for n in range(_workers())]
+    outcomes = _side_by_side(shares, deadline)
+    return Outcome(all(o.passed for o in outcomes), "\n".join(o.text.strip() for o in outcomes))
+
+
+def run_tests(selection: Sequence[str], deadline: float) -> Outcome:
     """Deal the tests out to several processes: most of their time goes on CuPy's compiling."""
-    listing = python([*_PYTEST, "--collect-only", "-rEs", selection], deadline)
+    listing = python([*_PYTEST, "--collect-only", "-rEs", *selection], deadline)
     lines = listing.text.splitlines()
     names = [line for line in lines if line.startswith("tests/") and "::" in line]
     if not names:
         return Outcome(False, f"No GPU test was collected.\n{listing.text}")
-    workers = min(_MOST_WORKERS, os.cpu_count() or 1, len(names))
-
-    def run_share(worker: int) -> Outcome:
-        share = names[worker::workers]
-        return python([*_PYTEST, "--tb=line", "-rfEs", *share], deadline, threads=1)
-
-    with ThreadPoolExecutor(workers) as pool:
-        outcomes = list(pool.map(run_share, range(workers)))
+    workers = min(_workers(), len(names))
+    shares = [[*_PYTEST, "--tb=line", "-rfEs", *names[n::workers]] for n in range(workers)]
+    outcomes = _side_by_side(shares, deadline)
     notes = [line for line in lines if not line.startswith("tests/")]  # files skipped, or broken
     outcomes.append(Outcome(listing.passed, "\n".join(notes)))
     texts = [f"{len(names)} tests in {workers} processes", *(o.text for o in outcomes)]
@@ -128,18 +144,20 @@ def write_report(output: Path, seconds: float, packages: str, rehearse: bool = F
         return outcome.passed
 
     tests_end, end = start + _KERNEL_TESTS_END * seconds, start + seconds - 2 * _GRACE_SECONDS
-    kernel_tests, targets, benchmarks = steps()
+    own_tests, targets, benchmarks = steps()
+    kernel_tests = [own_tests, "tests/gpu"]
     measure = ["-m", targets]
     record("Wheels", Outcome(True, packages))
     if not record("Device", python([*measure, "device"], tests_end)) and not rehearse:
         return False
     with ThreadPoolExecutor(1) as pool:
-        checks = pool.submit(python, ["-m", "arrayattn", "info", "--check"], tests_end, 1)
+        checks = pool.submit(run_checks, tests_end)
         record("The kernels' tests", run_tests(kernel_tests, tests_end))
         record("First-use checks", checks.result())
     for name in benchmarks:
-        record(f"Benchmark {name}", python([*measure, name], end))
-    record("The other tests", run_tests(f"--ignore={kernel_tests}", end))
+        deadline = min(time.monotonic() + _LONGEST_BENCHMARK * seconds, end)
+        record(f"Benchmark {name}", python([*measure, name], deadline))
+    record("The other tests", run_tests([f"--ignore={x}" for x in kernel_tests], end))
     return all(verdicts)
 
 

@@ -258,17 +258,22 @@ def _require_close(found: Sequence[Array], expected: Sequence[Array]) -> None:
             raise SystemExit(f"Not timed: a result is off by {error:.2g}")
 
 
+def print_results(results: Iterator[Result]) -> int:
+    """Each as it comes, since the time may run out. The exit status says if all were met."""
+    all_met = True
+    for result in results:
+        print(result)
+        all_met &= result.met
+    return int(not all_met)
+
+
 def main(name: str) -> int:
     if name == "device":
         print(f"Python {platform.python_version()}, torch {torch.__version__}")
         print(f"CUDA kernels: {cuda.describe()}")
         print(f"torch sees a GPU: {torch.cuda.is_available()}")
         return int(isinstance(cuda.torch_kernel(), str) or not torch.cuda.is_available())
-    all_met = True
-    for result in getattr(Targets(TorchCUDA()), name)():
-        print(result)
-        all_met &= result.met
-    return int(not all_met)
+    return print_results(getattr(Targets(TorchCUDA()), name)())
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ import arrayattn as aa
 from asv_benchmarks.benchmarks._libraries import MLX, Array, Function
 from asv_benchmarks.benchmarks._measure import Work, interleave
 from asv_benchmarks.benchmarks._workloads import assert_close, random_arrays
-from asv_benchmarks.gpu_targets import Result
+from asv_benchmarks.gpu_targets import Result, print_results
 
 _TOLERANCE = 2e-3  # relative L2 error; four units of float16's rounding
 
@@ -115,9 +115,7 @@ def main(name: str) -> int:
         print(f"MLX {metadata.version('mlx')} sees Metal: {mx.metal.is_available()}")
         print(mx.device_info())
         return int(not mx.metal.is_available())
-    results = list(getattr(Targets(), name)())
-    print(*results, sep="\n")
-    return int(not all(result.met for result in results))
+    return print_results(getattr(Targets(), name)())
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import numpy as np
 from arrayattn._engines.causal_factors import as_recurrent
 from arrayattn._mechanisms.gated import gated_formula
 from arrayattn._mechanisms.rfa import far_formula, rfa_formula
-from arrayattn._mechanisms.softmax import plain_softmax
+from arrayattn._mechanisms.softmax import plain_softmax, softmax_formula
 from arrayattn._routing.dispatch import backend_of, first_use_subjects
 from arrayattn._routing.first_use import CompiledOnUse, Problem, failure
 from arrayattn_backends.problems import (
@@ -21,6 +21,7 @@ from arrayattn_backends.problems import (
     Segments,
 )
 from arrayattn_backends.protocols import Backend
+from arrayattn_backends.skipping.device import Search, fewest_keys, search_for
 
 
 def all_checks() -> Iterator[tuple[str, Callable[[], str | None]]]:
@@ -35,15 +36,17 @@ def all_checks() -> Iterator[tuple[str, Callable[[], str | None]]]:
             for model in models:
                 if kernel.refusal(model) is None:
                     label = f"{backend.name}: {kernel.variant(model)}"
+                    if isinstance(model, Pairwise) and search_for(model):
+                        label += ", skipping tiles"
                     yield label, partial(_both_passes, kernel, backend, model)
 
 
 def _both_passes(kernel: CompiledOnUse, backend: Backend, model: Problem) -> str | None:
     wanted = set("qkv")
-    if isinstance(model, Pairwise) and model.omega is not None:
-        wanted |= {"omega", *(operand.name for operand in model.formula.operands)}
-    if isinstance(model, Recurrent):
+    if not isinstance(model, Factorised):
         wanted |= {operand.name for operand in model.formula.operands}
+    if isinstance(model, Pairwise) and model.omega is not None:
+        wanted.add("omega")
     return failure(kernel, backend, model, frozenset(wanted))
 
 
@@ -56,6 +59,10 @@ def _models(backend: Backend, like: Array, width: int) -> list[Problem]:
 
     x = zeros(like.dtype, 1, 1, 1, width)
     softmax = plain_softmax(x, x, x, None, True, None)
+    row = zeros(like.dtype, 1, 1, fewest_keys(Search(fades=True)), width)
+    alibi = plain_softmax(row, row, row, None, True, None)._replace(
+        formula=softmax_formula(alibi=True), operands=(zeros(xp.float32, 1),)
+    )
     rfa = softmax._replace(
         formula=rfa_formula(student=True, timed=False),
         operands=(zeros(xp.float32, 1),) * 6,
@@ -73,7 +80,7 @@ def _models(backend: Backend, like: Array, width: int) -> list[Problem]:
     )
     ends = zeros(xp.int32, 1, 1)
     packed = Factorised(x, x, x, None, segments=Segments(ends, ends))
-    return [softmax, rfa, timed, packed]
+    return [softmax, alibi, rfa, timed, packed]
 
 
 def _recurrent_models(backend: Backend, like: Array, width: int) -> list[Problem]:

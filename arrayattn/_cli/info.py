@@ -1,6 +1,7 @@
 """`arrayattn info`, which runs with NumPy alone."""
 
 import argparse
+import itertools
 import platform
 
 from arrayattn import __version__
@@ -19,11 +20,16 @@ def run(check: bool) -> int:
     _print([("arrayattn", f"{__version__}, {python}"), *survey()])
     if not check:
         return 0
+    print()
+    return run_checks()
+
+
+def run_checks(first: int = 0, step: int = 1) -> int:
+    """Several processes may each take a share, since most of the time goes on compiling."""
     from arrayattn._cli.checks import all_checks
 
-    print()
     failures = []
-    for label, run_check in all_checks():
+    for label, run_check in itertools.islice(all_checks(), first, None, step):
         # The name goes out first, so that a crash or a hang shows where it happened.
         print(f"{label}: ", end="", flush=True)
         failures.append(failure := run_check())

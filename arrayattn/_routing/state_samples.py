@@ -25,6 +25,7 @@ _LONG = 530  # kernels split a head of this length between blocks
 _BUSY, _SHORT = 75, 9
 _DOCUMENTS = (3, 1, 40, 31)
 _STRONG = 1024  # times a mild gate
+_RISEN = 16  # a key, far above the others
 _MODERATE = 256.0  # far from float16's limit
 
 
@@ -43,14 +44,15 @@ class _Choice(NamedTuple):
 def state_samples(backend: Backend, model: Recurrent) -> Iterator[tuple[StateSample, StateSample]]:
     """Each in float64 NumPy arrays, and beside `model`.
 
-    They are a long memory; strong decay with documents, a mask and shared heads; and one token.
+    They are a long row; one with documents, a mask and shared heads; and one token. In each, some
+    gates all but erase the state. The long row and the token keep a mild head too.
     """
     formula = model.formula
     leaves = (x for x in in_order([formula.terms.get(DECAY, ZERO)]) if x.op == "operand")
     gates = tuple(x.value for x in leaves if x.value > 2 and x.type == "float")
     signs = list(dict.fromkeys([gates, *((x,) for x in gates), ()]))
     for length in (_LONG, _BUSY, 1):
-        lengths, strengths = (length, min(length, _SHORT)), (length == _BUSY, False)
+        lengths, strengths = (length, min(length, _SHORT)), (True, False)
         for choice in dict.fromkeys(itertools.product(lengths, strengths, (False, True), signs)):
             sample = _sample(model, _Choice(*choice), gates, is_busy=length == _BUSY)
             with np.errstate(all="ignore"):
@@ -76,8 +78,11 @@ def _sample(
 
     q, k = (unit * normal(heads, length, width) for heads in (_HEADS, key_heads))
     data = [q, k, normal(key_heads, length, value_width)]
-    if choice.strong and formula.carries:  # whose state decays when its keys rise
+    steep = np.s_[:, :, 5::37] if is_busy else np.s_[:, 0, length // 2]
+    if choice.strong and formula.carries and is_busy:  # whose state decays when its keys rise
         k[:, :, 4:9] = -40
+    elif choice.strong and formula.carries:
+        k[steep] = _RISEN
 
     operands = []
     tails = {"token": (), "like_k": (width,), "like_v": (value_width,)}
@@ -87,7 +92,7 @@ def _sample(
         x = rng.integers(16, 60, shape) / 64
         if place in gates:
             x /= -32 if place in choice.negated else 32
-            x[np.s_[:1] if kind == "head" else np.s_[:, :, 5::37]] *= _STRONG**choice.strong
+            x[np.s_[:1] if kind == "head" else steep] *= _STRONG**choice.strong
         elif kind == "like_k":
             x *= unit
         operands.append(x > 0.4 if type == "bool" else x)

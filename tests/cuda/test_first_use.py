@@ -131,13 +131,26 @@ def test_missing_headers_name_what_to_install(checked_gpu):
     assert_falls_back(checked_gpu, r'find CUDA headers\.\n.*pip install "\.\[cuda13\]"')
 
 
-def test_the_checks_cover_each_mechanism(checked_gpu, monkeypatch):
+@pytest.fixture
+def checks(checked_gpu, monkeypatch):
     like = torch.empty(1, dtype=torch.bfloat16)
     monkeypatch.setattr(cuda_package, "installed", lambda: [(checked_gpu.kernels["torch"], like)])
-    monkeypatch.setattr(cuda_package, "WIDTHS", (64,))
-    results = {label: check() for label, check in all_checks()}
-    assert len(results) == 6
-    assert set(results.values()) == {None}, results
+    return dict(all_checks())
+
+
+def test_the_checks_cover_each_mechanism_and_width(checks):
+    counts = {x: sum(f"up to {x}," in label for label in checks) for x in (64, 128, 256)}
+    assert (counts, len(checks)) == ({64: 5, 128: 5, 256: 4}, 5 + 5 + 4 + 2)
+    plain = [label for label in checks if "up to 64," in label and "skipping" not in label]
+    assert [checks[label]() for label in plain] == [None] * 4
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("part", ["up to 256, on cuda:0, skipping", "128 × 128"])
+def test_the_checks_reach_the_search_and_the_state_rules(checked_gpu, checks, part):
+    assert {check() for label, check in checks.items() if part in label} == {None}
+    launched = {x.name for x in checked_gpu.cupy.launches}
+    assert {"list_tiles"} < launched or {"recurrent_join", "recurrent_decode"} < launched
 
 
 def test_every_device_is_described_and_offered_for_checking(gpu, monkeypatch):

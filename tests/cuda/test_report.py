@@ -58,6 +58,11 @@ def test_a_step_that_hangs_is_stopped(monkeypatch):
     assert outcome.text.endswith("OUT OF TIME")
 
 
+def test_no_step_starts_after_the_deadline(monkeypatch):
+    monkeypatch.delattr(gpu_report.subprocess, "Popen")
+    assert gpu_report.python(["-c", ""], deadline=time.monotonic()) == (False, "OUT OF TIME")
+
+
 def test_a_failed_step_fails_the_report_and_the_rest_still_run(monkeypatch, tmp_path):
     def python(arguments, deadline, threads=None):
         if "--collect-only" in arguments:
@@ -70,6 +75,7 @@ def test_a_failed_step_fails_the_report_and_the_rest_still_run(monkeypatch, tmp_
     report = (tmp_path / "report.md").read_text()
     assert report.count("tests/cuda/a.py::one") == report.count("tests/b.py::two") == 1
     assert "needs that" in report
+    assert report.count("run_checks(") == gpu_report._workers()
     steps = ["kernels' tests: FAILED", "Benchmark dense: ok", "other tests: ok"]
     assert sorted(steps, key=report.index) == steps
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import arrayattn as aa
-from arrayattn._cli import main
+from arrayattn._cli import checks, main
 from asv_benchmarks import gpu_report
 from tests.backends import Backend
 from tests.calls import random_call
@@ -85,6 +85,9 @@ def test_info_checks_each_variant(checked_gpu, monkeypatch, capsys):
     monkeypatch.setattr("arrayattn._routing.dispatch.sys", A_MAC)
     monkeypatch.setattr("arrayattn_backends.metal.WIDTHS", (32,))
     monkeypatch.setattr("arrayattn_backends.mlx.DTYPES", ["float32"])
+    # The search is slow to build, and test_skipping.py checks its first use.
+    every = checks.all_checks
+    monkeypatch.setattr(checks, "all_checks", lambda: (x for x in every() if "skip" not in x[0]))
     assert main(["info", "--check"]) == 0
     printed = capsys.readouterr().out
     assert "for mlx, compiled on first use" in printed
@@ -105,7 +108,7 @@ def test_the_report_checks_the_kernels_and_then_times_them(gpu, monkeypatch):
         list(tiny.rfa())
 
     monkeypatch.setattr(gpu_report, "sys", A_MAC)
-    assert gpu_report.steps() == ("tests/metal", metal_targets.__name__, ("rfa", "delta"))
+    assert gpu_report.steps() == ("tests/metal", metal_targets.__name__, ("delta", "rfa"))
 
 
 @pytest.mark.exhaustive
