@@ -4,12 +4,14 @@ import contextlib
 import ctypes
 import math
 import threading
+from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
 
 from tests.cuda.emulator import build
+from tests.cuda.emulator.graph import CaptureError
 from tests.emulation.launch import ORDERS, KernelFaultError, launch
 from tests.emulation.memory import Guarded
 
@@ -56,6 +58,7 @@ class EmulatedCupy:
         self.edit_source = lambda source: source
         self.pick_blocks = lambda name, blocks: blocks
         self.launches = []
+        self.graph = None  # that takes the launches, during a capture
         self.current = current = _Current()
         self.cuda = SimpleNamespace(
             Device=current.on_device,
@@ -75,6 +78,8 @@ class EmulatedCupy:
         return buffer.bytes.view(dtype).reshape(shape)
 
     def RawModule(self, *, code, options):
+        if self.graph:
+            raise CaptureError("a module is compiled")
         library = build.program(self.edit_source(code))
         return SimpleNamespace(get_function=lambda name: RawKernel(self, library, name))
 
@@ -100,8 +105,15 @@ class RawKernel:
         cupy.launches.append(Launch(self.name, count, self.device, cupy.current.stream))
 
         blocks = cupy.pick_blocks(self.name, np.arange(count, dtype=np.uint32))
-        shared, argument = Guarded(max(shared_mem, 1)), argument.copy()
-        memory = shared.bytes[:shared_mem]
-        launch(self.name, self.entry, argument.ctypes.data, blocks, threads, memory, cupy.order)
-        if not all(buffer.is_intact() for buffer in (shared, *cupy.current.buffers)):
+        run = partial(self._run, blocks, threads, argument.copy(), shared_mem, cupy.current.buffers)
+        if cupy.graph:
+            cupy.graph.add_launch(self.name, cupy.current.stream, run)
+        else:
+            run()
+
+    def _run(self, blocks, threads, argument, shared_bytes, buffers):
+        shared, order = Guarded(max(shared_bytes, 1)), self.cupy.order
+        memory = shared.bytes[:shared_bytes]
+        launch(self.name, self.entry, argument.ctypes.data, blocks, threads, memory, order)
+        if not all(buffer.is_intact() for buffer in (shared, *buffers)):
             raise KernelFaultError(f"{self.name} wrote beside a buffer")

@@ -16,7 +16,7 @@ from arrayattn_backends.torch import metal as torch_metal
 from tests.emulation.launch import ORDERS
 from tests.metal.emulator.library import MLX_PRELUDE, Library
 
-_METAL_KERNEL = mx.fast.metal_kernel
+_METAL_KERNEL, _COMPILE = mx.fast.metal_kernel, mx.compile
 library_of = functools.cache(Library)
 
 
@@ -40,6 +40,7 @@ class EmulatedGpu:
 
     def __init__(self, monkeypatch):
         self.launches, self.change = [], lambda source: source
+        self._in_trace = None  # what stands for a launch while `compiled` traces
         monkeypatch.setattr(mx.fast, "metal_kernel", self._metal_kernel)
         monkeypatch.setattr(mx.metal, "is_available", lambda: True)
         monkeypatch.setattr(mlx_adapter, "_gpu_is_default", lambda: True)
@@ -59,6 +60,41 @@ class EmulatedGpu:
         monkeypatch.setattr(mlx_metal, "_kernel", mlx_metal._kernel.__wrapped__)
         monkeypatch.setattr(torch_metal, "_library", torch_metal._library.__wrapped__)
 
+    def compiled(self, function, example):
+        """The real `mx.compile` of a function of one argument, traced on the example.
+
+        MLX cannot call the emulator from a graph. So each kernel's inputs become results of the
+        graph, and its outputs arguments, and the graph is evaluated as far as each kernel in turn.
+        """
+        launches, blanks = [], []
+
+        def note(run, inputs, options):
+            launches.append(functools.partial(run, **options))
+            blanks.append(
+                list(zip(options["output_shapes"], options["output_dtypes"], strict=True))
+            )
+            return [mx.zeros(*x) for x in blanks[-1]]
+
+        def cut_open(argument, outputs):
+            assert self._in_trace, "it is traced only once"
+            taken = []
+            self._in_trace = lambda _, inputs, __: taken.append(inputs) or outputs[len(taken) - 1]
+            return function(argument), taken
+
+        self._in_trace = note
+        _COMPILE(lambda x: function(x))(example)
+        graph, unknown = _COMPILE(cut_open), [[mx.ones(*x) for x in own] for own in blanks]
+        graph(example, unknown)
+        self._in_trace = None
+
+        def evaluate(argument):
+            outputs = list(unknown)
+            for number, launch in enumerate(launches):
+                outputs[number] = launch(graph(argument, outputs)[1][number])
+            return graph(argument, outputs)[0]
+
+        return evaluate
+
     def _run(self, library, inputs, outputs, threads, group_size, zeroed):
         assert threads % group_size == 0
         assert 0 < threads < 2**31
@@ -71,6 +107,8 @@ class EmulatedGpu:
         assert not described["ensure_row_contiguous"]
 
         def call(inputs, **options):
+            if self._in_trace:
+                return self._in_trace(call, inputs, options)
             try:
                 mx.eval(inputs)
             except ValueError:  # a trace, which has no values
