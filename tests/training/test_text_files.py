@@ -312,9 +312,10 @@ def test_serial_dates_and_full_width_digits_are_numbers(write):
         ("@timeStamps true", "(0,1)" + ":" * 10**5 + "x", "expected .time,value. pairs"),
         ("@timeStamps true", "(0,1)," + " " * 10**5 + "x", "expected .time,value. pairs"),
         ("", "1," * 50_000 + "1" + ":1" * 1000, "this case takes 0.37 GiB"),
+        ("", ("1," * 50_000 + "1" + ":1" * 659 + "\n") * 33, "as float64, takes 8.11 GiB"),
         ("@dimensions " + "9" * 5000, "1", "whole number"),
     ],
-    ids=["year 0", "long date", "colons", "spaces", "ragged", "long count"],
+    ids=["year 0", "long date", "colons", "spaces", "ragged", "many ragged", "long count"],
 )
 def test_a_wild_line_gets_a_short_error(write, tag, case, message):
     with pytest.raises(InputError, match=message) as refusal:

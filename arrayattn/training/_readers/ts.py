@@ -43,6 +43,7 @@ def read_ts(path: Path, regression: bool | None = None) -> Series:
     cells = lines.str.findall(_PAIR).explode().dropna().str[0] if stamped else lines.head(0)
     parsed: Any = parse_times(cells, cells.index.to_numpy()).values if len(cells) else []
     moments, cases, labels, times = dict(zip(cells, parsed, strict=True)), [], [], []
+    entries = []  # a case stays a shape and its given values until all are known to fit
     for number, line in lines.items():
         where = f"{path}, line {number}"
         if line.startswith("(") != stamped and not line.startswith(":"):
@@ -60,14 +61,22 @@ def read_ts(path: Path, regression: bool | None = None) -> Series:
         length = len(stamps) if stamped else max(map(len, columns))
         # Ragged dimensions can make a short line stand for a vast array.
         check_size(f"{where}: this case", 8 * length * len(columns), MAX_CASE_BYTES)
-        cases.append(np.full((length, len(columns)), np.nan))
-        for channel, column in enumerate(columns):
-            cases[-1][steps[channel], channel] = parse_values(column, tags, where)
+        cases.append(np.broadcast_to(np.nan, (length, len(columns))))
+        entries.append((steps, [parse_values(column, tags, where) for column in columns]))
         labels += [parse_values([label], tags, where) if regression else label] if label else []
         lengths = {length, len(cases[0]), *([] if stamped else map(len, columns))}
         if problem := _contradiction(tags, cases[-1], cases[0], sorted(lengths), label):
             raise InputError(f"{where}: {problem}")
-    return Series(cases, labels or None, times or None, regression=regression, name=str(path))
+    check_size(f"{path}, as float64,", sum(case.nbytes for case in cases))
+    filled = (_filled(case, *own) for case, own in zip(cases, entries, strict=True))
+    return Series(filled, labels or None, times or None, regression=regression, name=str(path))
+
+
+def _filled(blank: Array, steps: list[Any], columns: list[Array]) -> Array:
+    case = blank.copy()
+    for channel, column in enumerate(columns):
+        case[steps[channel], channel] = column
+    return case
 
 
 def _tags(lines: Any) -> dict[str, Any]:
