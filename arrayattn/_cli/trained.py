@@ -50,7 +50,7 @@ def open_run_and_data(options: dict[str, Any], out: str | None) -> tuple[Any, An
     if out and not Path(out).parent.is_dir():
         raise InputError(f"there is no folder {Path(out).parent} for --out")
     model = open_run(options)
-    return model, path or data or own_test_data(folder, model)
+    return model, path or data or own_test_data(folder, model, **options)
 
 
 def emit(text: str, out: str | None) -> None:

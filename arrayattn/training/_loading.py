@@ -54,17 +54,18 @@ def stored_positions(description: Description, model: AnyModel) -> str:
     return description.positions or positions_to_add(model.settings, known)
 
 
-def own_test_data(folder: Folder, model: AnyModel) -> Data:
-    """The data that a run was tested on, read again."""
+def own_test_data(folder: Folder, model: AnyModel, **options: Any) -> Data:
+    """The data that a run was tested on, read again under those `options` that are for reading."""
     source = RunFolder(folder).description().test
+    given = {name: x for name, x in options.items() if name in model.settings.for_reading}
+    settings = model.settings.after_training(**given)
     with reading():
-        parts = model._read(source.paths or None, model.settings, model.preparation)
+        parts = model._read(source.paths or None, settings, model.preparation)
     test: Data = parts[-1]
     if test.digest() != source.sha256:
         test = parts[0].split(model.settings.test_share, model.settings.fold)[1]
     if test.digest() != source.sha256:
-        change = (
-            f"{listing(source.paths)} has changed" if source.paths else "the run was given arrays"
-        )
-        raise InputError(f"{change}, so name a file to use")
+        change = f"{listing(source.paths)} has changed, or is not read as it was in training"
+        cause = change if source.paths else "the run was given arrays"
+        raise InputError(f"{cause}, so name a file to use")
     return test

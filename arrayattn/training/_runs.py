@@ -27,7 +27,7 @@ from arrayattn.training._model import AnyModel, Metrics, reading
 from arrayattn.training._plans import Plan
 from arrayattn.training._plots import loss_plot
 from arrayattn.training._reports import as_csv, progress_bar
-from arrayattn.training._settings import Settings
+from arrayattn.training._settings import Settings, checked
 
 M = TypeVar("M", bound=AnyModel)
 
@@ -127,8 +127,11 @@ class Run(Generic[M]):
 
     def _restore(self, folder: RunFolder) -> None:
         tensors = self.world.on_first(folder.checkpoint)
+        stored = self.world.on_first(folder.description).preparation
         try:
             restore(self.trainer, tensors)
+            # The one that `load` gives. An earlier release may have found another season.
+            self.model.preparation = checked(self.model._preparation_type, stored)
         except InputError as error:
             raise InputError(f"the checkpoint in {folder.path} is damaged: {error}") from None
         self._saved = self.trainer.done

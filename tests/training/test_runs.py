@@ -296,3 +296,20 @@ def test_every_format_version_still_loads_and_resumes(tmp_path, stored):
     (folder / CHECKPOINT).write_bytes(whole[:-4] + bytes([whole[-4] ^ 1]) + whole[-3:])
     with pytest.raises(InputError, match="checksum"):
         load(folder)
+
+
+def test_a_resumed_run_keeps_the_preparation_that_it_began_with(tmp_path, monkeypatch):
+    monkeypatch.setattr("arrayattn.training._tasks.forecast.settings.usual_season", lambda *_: 3)
+    with interrupted(at_step=0), pytest.raises(KeyboardInterrupt):
+        train("forecast", out=tmp_path, steps=1)
+    monkeypatch.undo()
+    assert train("forecast", out=tmp_path, steps=1, resume=True).metrics["season"] == 3
+
+
+def test_options_for_reading_reach_the_runs_own_file(command):
+    rows = "".join(f"{n},{n * n},{n % 5}\n" for n in range(80))
+    Path("a.csv").write_text(f"time,dose,y\n{rows}")
+    metrics = train("forecast", "a.csv", out="run", channels="y", steps=1).metrics
+    Path("a.csv").write_text(f"when,time,y\n{rows}")
+    assert "not read as it was in training" in command("eval run", status=1)
+    assert json.loads(command("eval run --time-column when")).items() <= metrics.items()
