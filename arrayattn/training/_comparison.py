@@ -20,10 +20,10 @@ from arrayattn.training._errors import InputError, TrainingError
 from arrayattn.training._figures import Outcome, comparison_figures
 from arrayattn.training._folders import METRICS, Folder, RunFolder, write_atomically
 from arrayattn.training._model import AnyModel
-from arrayattn.training._plans import Plan
 from arrayattn.training._plots import FORMATS, rendered
 from arrayattn.training._reports import as_csv
 from arrayattn.training._runs import Run
+from arrayattn.training._setups import Setup
 from arrayattn.training._summary import (
     ComparisonRow,
     comparison_rows,
@@ -81,17 +81,17 @@ def compare(
     if rates and ("learning_rate" in options or options.get("validation") == 0):
         raise InputError("learning_rates takes the place of learning_rate, and needs validation")
     options = {"validation": _VALIDATION} | options if rates else options
-    plan = Plan.of(model_type, options)
-    usual = [model_type._baseline[0], *(plan.plugins.sources or model_type._baseline[1:])]
+    setup = Setup.of(model_type, options)
+    usual = [model_type._baseline[0], *(setup.plugins.sources or model_type._baseline[1:])]
     mechanisms = [attention] if isinstance(attention, str) else list(attention or usual)
-    plan.warn_of_idle_plugins(mechanisms)
+    setup.warn_of_idle_plugins(mechanisms)
     if "seed" in options:
         raise InputError("a comparison takes seeds, not seed")
     _check_distinct("attention", map(folder_name, mechanisms))
     _check_distinct("seeds", seeds or [])
-    rates = [plan.settings(learning_rate=rate).learning_rate for rate in rates]
+    rates = [setup.settings(learning_rate=rate).learning_rate for rate in rates]
     _check_distinct("learning_rates", rates)
-    dataset = plan.read(train, test)
+    dataset = setup.read(train, test)
     chosen_split = {"test_share", "fold"} & set(options)
     if dataset.test is not None and (folds is not None or chosen_split):
         raise InputError("folds, fold and test_share cannot apply when there is test data")
@@ -107,8 +107,8 @@ def compare(
 
     def build(trial: _Trial) -> Run[AnyModel]:
         changes = splits[trial.split] | ({"learning_rate": trial.rate} if trial.rate else {})
-        settings = plan.settings(attention=trial.attention, seed=trial.seed, **changes)
-        return Run(plan, dataset, settings, folded=bool(folds))
+        settings = setup.settings(attention=trial.attention, seed=trial.seed, **changes)
+        return Run(setup, dataset, settings, folded=bool(folds))
 
     @cache
     def finish(trial: _Trial) -> Outcome:
@@ -126,7 +126,7 @@ def compare(
     for split in list(splits)[1:]:
         build(_Trial(mechanisms[0], seeds[0], split))
     for seed in seeds:
-        plan.settings(seed=seed)
+        setup.settings(seed=seed)
 
     tried = [_Trial(*x) for x in product(mechanisms, seeds[:1], splits, rates)]
     losses = {trial: _validation_loss(finish, trial) for trial in tried}
@@ -187,7 +187,7 @@ def _positions(run: Run[AnyModel], folders: list[Path]) -> str:
             f"since some in {folders[0].parent} began with others: choose another folder with --out"
         )
     (added,) = found
-    if run.plan.describes:
+    if run.setup.describes:
         layers = by_layer(
             [
                 m.name + ", which knows positions" * m.choice.layer.knows_positions

@@ -24,10 +24,10 @@ from arrayattn.training._folders import (
 from arrayattn.training._loading import stored_positions
 from arrayattn.training._loop import Trainer
 from arrayattn.training._model import AnyModel, Metrics, reading
-from arrayattn.training._plans import Plan
 from arrayattn.training._plots import loss_plot
 from arrayattn.training._reports import as_csv, progress_bar
 from arrayattn.training._settings import Settings, checked
+from arrayattn.training._setups import Setup
 
 M = TypeVar("M", bound=AnyModel)
 
@@ -37,18 +37,18 @@ class Run(Generic[M]):
 
     @classmethod
     def of(cls, task: type[M], train: Any, test: Any, options: dict[str, Any]) -> "Run[M]":
-        plan = Plan.of(task, options)
-        dataset, settings = plan.read(train, test), plan.settings()
+        setup = Setup.of(task, options)
+        dataset, settings = setup.read(train, test), setup.settings()
         if dataset.test is not None and (unused := sorted({"test_share", "fold"} & set(options))):
             raise InputError(f"{' and '.join(unused)} cannot apply when there is test data")
-        plan.warn_of_idle_plugins([settings.attention])
-        return cls(plan, dataset, settings)
+        setup.warn_of_idle_plugins([settings.attention])
+        return cls(setup, dataset, settings)
 
     def __init__(
-        self, plan: Plan, dataset: Dataset, settings: Settings, folded: bool = False
+        self, setup: Setup, dataset: Dataset, settings: Settings, folded: bool = False
     ) -> None:
-        task, runtime, start = cast(type[M], plan.task), plan.runtime, plan.start
-        self.plan, self.dataset, self.settings, self.runtime = plan, dataset, settings, runtime
+        task, runtime, start = cast(type[M], setup.task), setup.runtime, setup.start
+        self.setup, self.dataset, self.settings, self.runtime = setup, dataset, settings, runtime
         self.title = f"{settings.attention}, seed {settings.seed}"
         self.title += f", fold {settings.fold}" if folded or settings.fold else ""
         device = pick_device(runtime.device)
@@ -59,7 +59,7 @@ class Run(Generic[M]):
             if settings.validation:
                 fitted, held = self.train.split(settings.validation)
             preparation = task._prepare(settings, fitted, start and start.model.preparation)
-        self.model = model = task(settings, preparation, runtime.impl, plan.plugins.layers)
+        self.model = model = task(settings, preparation, runtime.impl, setup.plugins.layers)
         if start:
             start.give_weights(model)
         with reading():
@@ -121,8 +121,8 @@ class Run(Generic[M]):
             preparation=self.model.preparation.model_dump(mode="json"),
             train=Source(paths=self.dataset.train_paths, sha256=self.train.digest()),
             test=Source(paths=self.dataset.test_paths, sha256=self.test.digest()),
-            init=self.plan.start.source if self.plan.start else None,
-            plugins={name: x for name, x in self.plan.plugins.sources.items() if name in used},
+            init=self.setup.start.source if self.setup.start else None,
+            plugins={name: x for name, x in self.setup.plugins.sources.items() if name in used},
         )
 
     def _restore(self, folder: RunFolder) -> None:

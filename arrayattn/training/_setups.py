@@ -79,7 +79,7 @@ def _fits(name: str, trained: Tensor, weight: Tensor, model: AnyModel) -> bool:
     return trained.shape[grown:] == weight.shape[grown:] and trained.numel() <= weight.numel()
 
 
-class Plan(NamedTuple):
+class Setup(NamedTuple):
     task: type[AnyModel]
     options: dict[str, Any]  # those of the settings that were given
     runtime: Runtime
@@ -87,7 +87,7 @@ class Plan(NamedTuple):
     start: Start | None
 
     @classmethod
-    def of(cls, task: type[AnyModel], options: dict[str, Any]) -> "Plan":
+    def of(cls, task: type[AnyModel], options: dict[str, Any]) -> "Setup":
         runtime = checked(Runtime, {k: x for k, x in options.items() if k in Runtime.model_fields})
         others = {name: x for name, x in options.items() if name not in Runtime.model_fields}
         plugins = Plugins.read(runtime.plugin or [])
