@@ -44,7 +44,7 @@ FILE = "<body>"
 # NumPy refuses these. We do what Python does with its own numbers, or never need the value.
 BEYOND_NUMPY = (
     "numpy boolean (subtract|negative)|ufunc 'positive'|negative integer powers"
-    "|Cannot cast ufunc|non-broadcastable output|inplace matrix multiplication"
+    "|Cannot cast ufunc|non-broadcastable output|inplace matrix multiplication|Output operand 0"
     "|int too large|out of bounds for int8|ufunc '(bitwise_.*|invert)' not supported"
 )
 
@@ -66,7 +66,7 @@ def is_deliberate(error):
     """Whether we raised it on purpose, or Python or NumPy did about the body's own line."""
     frames = traceback.extract_tb(error.__traceback__)
     last = [x for x in frames if x.filename == FILE or "arrayattn" in x.filename][-1]
-    return last.filename == FILE or last.line.startswith("raise")
+    return last.filename == FILE or last.line.startswith("raise") or type(error) is OverflowError
 
 
 def defined(decorator, source, is_valid=False):

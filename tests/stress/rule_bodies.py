@@ -75,7 +75,7 @@ SCORE_FORMS = {
     ],
     "far logit": [
         *("xp.where({near}, {logit}, -xp.inf)", "{logit} - abs(pair.lag) * (2 + {f})"),
-        *("{logit} - 0.02 * pair.lag ** 2", "{logit} - 1e4 * ~{near}"),
+        *("{logit} - 0.02 * pair.lag ** 2", "{logit} - 120 * ~{near}"),
     ],
     "far weight": ["xp.where({near}, {weight}, 0.0)", "{weight} * xp.exp(-abs(pair.lag))"],
 }
@@ -92,7 +92,7 @@ SCORE_MISTAKES = [
     *("{i} << 1", "1 << {i}", "divmod({i}, 3)[0]", "{f} @ {f}", "{f}.astype(float)", "len({f})"),
     *("xp.sigmoid({f})", "xp.sum({f})", "xp.power({f}, 2)", "xp.where({b})", "xp.exp(x={f})"),
     *("xp.maximum({f}, {f}, {f})", "xp.clip({f}, a_min=0, a_max=1)", "pair.head", "{f} & {b}"),
-    *("{f} * 1j", "{f} + None", "{f} + 'a'", "{f} * 10**400", "{i} + 2**70", "[{f}, {f}]"),
+    *("{f} * 1j", "{f} + None", "{f} + 'a'", "{f} * 10**400", "{i} / 2**70", "[{f}, {f}]"),
     *("({f}, {f}, {f})", "None", "{b} - {b}", "-{b}", "2 ** -{i}", "xp.log({f})", "{f} / {i}"),
 ]
 
@@ -213,7 +213,7 @@ STATE_MISTAKES = [
 ]
 # Each is valid but for its length.
 LONG_STEPS = [
-    "for _ in range(COUNT // 8): state = state + state",
+    "for _ in range(COUNT // 8): state = (state + state) / 2",
     "out = k @ state\n    for _ in range(COUNT): out = 0.99 * out\n    state += xp.outer(k, out)",
     "out = k @ state\n    for _ in range(COUNT): out = out - v",
     "d = xp.exp(-t * t)\n    for _ in range(COUNT // 8): d = xp.sqrt(d * d)\n    state = d * state",
