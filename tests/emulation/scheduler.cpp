@@ -14,17 +14,44 @@
 
 Index threadIdx, blockIdx, blockDim;
 void* emulated_shared_memory;
+long emulated_round;
 long emulated_waits;  // calls of emulated_finish_copies, for tests that count work
 
 namespace {
 
-constexpr int MOST_THREADS = 1024, STACK_BYTES = 64 * 1024, MOST_COPIES = 128;
+constexpr int MOST_THREADS = 1024, MOST_COPIES = 128;
+constexpr int STACK_BYTES = 64 * 1024 + 320;  // or all lanes' frames would share a set of the cache
 
 enum class State { at_meeting, at_barrier, finished };
 enum Order { ascending, descending, shuffled };
 
+#ifdef __x86_64__
+using Context = void*;  // a stack pointer
+
+// Several times as fast as _longjmp, after which the processor mispredicts every return.
+#define SAVE "push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15; mov %rsp, (%rdi);"
+__attribute__((naked, noinline)) void leave(Context* from, Context* to) {
+    asm(SAVE "mov (%rsi), %rsp; pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp; ret");
+}
+
+__attribute__((naked, noinline)) void start(Context* from, ucontext_t* to) {
+    asm(SAVE "push %rax; mov %rsi, %rdi; call setcontext@PLT");  // the push aligns the stack
+}
+#else
+using Context = jmp_buf;
+
+__attribute__((noinline)) void leave(Context* from, Context* to) {
+    if (!_setjmp(*from)) _longjmp(*to, 1);
+}
+
+__attribute__((noinline)) void start(Context* from, ucontext_t* to) {
+    if (!_setjmp(*from)) setcontext(to);
+}
+#endif
+
 struct Fiber {
-    jmp_buf context;
+    Context context;
+    Context* next;  // the lane that runs after it, or the scheduler
     bool created, predicate;
     State state;
     int place;  // the meeting, or the barrier's line
@@ -36,7 +63,7 @@ struct Fiber {
 };
 
 Fiber fibers[MOST_THREADS];
-jmp_buf scheduler;
+Context scheduler;
 sigjmp_buf abandon;
 void (*kernel)(const void*);
 const void* arguments;
@@ -47,12 +74,13 @@ uint32_t random_state;
 
 // One warp runs at a time. A lane may make its next offer while others still read the last.
 Offer offers[2][32];
-int round_number;
 
 void suspend(State state, int place) {
     Fiber& fiber = fibers[threadIdx.x];
     fiber.state = state, fiber.place = place;
-    if (!_setjmp(fiber.context)) _longjmp(scheduler, 1);
+    const unsigned thread = threadIdx.x;
+    leave(&fiber.context, fiber.next);
+    threadIdx.x = thread;
 }
 
 void fiber_main() {
@@ -62,7 +90,7 @@ void fiber_main() {
     }
 }
 
-// ucontext only makes the fibers. Its switch costs a system call, and _longjmp's does not.
+// ucontext only makes the fibers, since its switch costs a system call.
 void create(int thread) {
     static ucontext_t context;
     getcontext(&context);
@@ -71,12 +99,8 @@ void create(int thread) {
     makecontext(&context, fiber_main, 0);
     threadIdx.x = thread;
     fibers[thread].created = true;
-    if (!_setjmp(scheduler)) setcontext(&context);
-}
-
-__attribute__((noinline)) void resume(int thread) {
-    threadIdx.x = thread;
-    if (!_setjmp(scheduler)) _longjmp(fibers[thread].context, 1);
+    fibers[thread].next = &scheduler;
+    start(&scheduler, &context);
 }
 
 void arrange(int* items, int count, Order order) {
@@ -98,11 +122,14 @@ void require_together(const Fiber* first, int count, const char* message) {
 void run_warp(int warp, Order order) {
     int lanes[32];
     arrange(lanes, 32, order);
+    Fiber* first = fibers + 32 * warp;
+    for (int i = 0; i < 32; ++i)
+        first[lanes[i]].next = i < 31 ? &first[lanes[i + 1]].context : &scheduler;
     do {
-        ++round_number;
-        for (int lane : lanes) resume(32 * warp + lane);
-        require_together(fibers + 32 * warp, 32, "the lanes of a warp went different ways");
-    } while (fibers[32 * warp].state == State::at_meeting);
+        ++emulated_round;
+        leave(&scheduler, &first[lanes[0]].context);
+        require_together(first, 32, "the lanes of a warp went different ways");
+    } while (first->state == State::at_meeting);
 }
 
 void run_block(Order order) {
@@ -133,7 +160,7 @@ void emulated_fail(const char* message) {
 }
 
 const Offer* emulated_meet(Meeting meeting, const Offer& offer) {
-    Offer* all = offers[round_number % 2];
+    Offer* all = offers[emulated_round % 2];
     all[threadIdx.x % 32] = offer;
     suspend(State::at_meeting, static_cast<int>(meeting));
     return all;

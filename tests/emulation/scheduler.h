@@ -19,6 +19,7 @@ union Offer {
 extern "C" {
 extern Index threadIdx, blockIdx, blockDim;
 extern void* emulated_shared_memory;
+extern long emulated_round;  // the same for all lanes that come from one meeting
 
 // Waits for the whole warp, and returns its 32 offers.
 const Offer* emulated_meet(Meeting meeting, const Offer& offer);

@@ -12,6 +12,8 @@ from tests.emulation.launch import scheduler
 HERE = Path(__file__).parent
 _FOR_KERNELS = (
     "-Og",
+    "-nostdlib",  # Python has loaded the C library, and linking to it takes a sixth of the time
+    "-fno-asynchronous-unwind-tables",
     "-Wl,-Bsymbolic",
     "-fsanitize=alignment",
     "-fsanitize-undefined-trap-on-error",

@@ -44,13 +44,28 @@ template <class Layout>
 void multiply(const Offer& offer, float& c0, float& c1, float& c2, float& c3) {
     ++emulated_products;
     const Offer* lanes = emulated_meet(Meeting::mma, offer);
-    const int row = group_id(), column = 2 * id_in_group();
+    // The first lane back lays out the factors for all: two rows by two columns for each.
+    using Four = float __attribute__((vector_size(16)));
+    static Four rows[8][Layout::DEPTH], columns[4][Layout::DEPTH];
+    static long round;
+    if (round != emulated_round) {
+        round = emulated_round;
 #pragma GCC unroll 16
-    for (int k = 0; k < Layout::DEPTH; ++k) {
-        const float upper = Layout::a(lanes, row, k), lower = Layout::a(lanes, row + 8, k);
-        const float even = Layout::b(lanes, k, column), odd = Layout::b(lanes, k, column + 1);
-        c0 += upper * even, c1 += upper * odd, c2 += lower * even, c3 += lower * odd;
+        for (int k = 0; k < Layout::DEPTH; ++k) {
+            for (int i = 0; i < 8; ++i) {
+                const float upper = Layout::a(lanes, i, k), lower = Layout::a(lanes, i + 8, k);
+                rows[i][k] = Four{upper, upper, lower, lower};
+            }
+            for (int j = 0; j < 4; ++j) {
+                const float even = Layout::b(lanes, k, 2 * j), odd = Layout::b(lanes, k, 2 * j + 1);
+                columns[j][k] = Four{even, odd, even, odd};
+            }
+        }
     }
+    Four c = {c0, c1, c2, c3};
+#pragma GCC unroll 16
+    for (int k = 0; k < Layout::DEPTH; ++k) c += rows[group_id()][k] * columns[id_in_group()][k];
+    c0 = c[0], c1 = c[1], c2 = c[2], c3 = c[3];
 }
 
 template <float widen(unsigned short)>
