@@ -36,7 +36,7 @@ extern "C" __attribute__((weak)) char __start_threadgroup_memory[], __stop_threa
 extern "C" char* threadgroup_start() {{ return __start_threadgroup_memory; }}
 extern "C" long threadgroup_bytes() {{ return __stop_threadgroup_memory - threadgroup_start(); }}
 """
-_FLAGS = ("-O1", "-fno-inline-functions", "-Wl,-Bsymbolic", "-Wl,-z,start-stop-visibility=hidden")
+_FLAGS = ("-O0", "-Wl,-Bsymbolic", "-Wl,-z,start-stop-visibility=hidden")
 
 
 @functools.cache
