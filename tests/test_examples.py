@@ -1,15 +1,18 @@
 """Each example runs at a small size, and gives the answer that it is there to show."""
 
-import os
+import hashlib
 import runpy
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from tests.compare import assert_close
+from tests.processes import START_METHOD, printed_by
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -51,6 +54,16 @@ def test_state_gallery(run, capsys):
 
 def test_split_sequence():
     """The script asserts that both processes match one call."""
+    script = f"""if True:
+        import runpy, sys, torch.multiprocessing as mp
+        mp.spawn = lambda *x, **y: mp.start_processes(*x, **y, start_method={START_METHOD!r})
+        runpy.run_path(sys.argv[1], run_name="__main__")
+    """
+    assert printed_by(script, EXAMPLES / "split_sequence.py").count("within") == 4
+
+
+@pytest.mark.exhaustive
+def test_split_sequence_with_spawned_processes():
     printed = subprocess.check_output([sys.executable, EXAMPLES / "split_sequence.py"], timeout=300)
     assert printed.count(b"within") == 4
 
@@ -126,37 +139,31 @@ def test_vit_with_rpc(run):
     assert all(score["clean"] > max(0.5, score["Gaussian noise"]) for score in scores.values())
 
 
-FINE_TUNING = """
-import hashlib, runpy, sys
-import torch
-from arrayattn import huggingface
+def fine_tuned_digests(folder):
+    """Of the weights and logits, on one thread and on two."""
+    from arrayattn import huggingface
 
-example = runpy.run_path(sys.argv[1])
-images, labels = example["digits"](32)
-for threads in (1, 2, 1, 2):
-    torch.set_num_threads(threads)
-    model = huggingface.convert(example["pretrained"](sys.argv[2], 2), example["ATTENTIONS"]["RPC"])
-    example["fine_tune"](model, images, labels, steps=3, rate=1e-2)
-    with torch.no_grad():
-        logits = model.eval()(images[:64], interpolate_pos_encoding=True).logits
-    assert logits.isfinite().all()
-    numbers = torch.cat([x.detach().flatten() for x in (logits, *model.parameters())])
-    print(hashlib.sha256(numbers.numpy()).hexdigest())
-"""
+    example = runpy.run_path(str(EXAMPLES / "vit_with_rpc.py"))
+    (images, labels), attention = example["digits"](32), example["ATTENTIONS"]["RPC"]
+    for threads in (1, 2):
+        torch.set_num_threads(threads)
+        model = huggingface.convert(example["pretrained"](folder, 2), attention)
+        example["fine_tune"](model, images, labels, steps=3, rate=1e-2)
+        with torch.no_grad():
+            logits = model.eval()(images[:64], interpolate_pos_encoding=True).logits
+        assert logits.isfinite().all()
+        numbers = torch.cat([x.detach().flatten() for x in (logits, *model.parameters())])
+        yield hashlib.sha256(numbers.numpy()).hexdigest()
 
 
-def test_fine_tuning_with_rpc_repeats_bit_for_bit(tmp_path):
+def test_fine_tuning_with_rpc_repeats_bit_for_bit(tmp_path, request):
     """In one process and in another. Training magnifies a last bit into points of accuracy."""
     pytest.importorskip("sklearn")
     pytest.importorskip("transformers")
     from tests.ecosystem.tiny_models import tiny
 
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     tiny("vit").save_pretrained(tmp_path)
-    command = [sys.executable, "-c", FINE_TUNING, EXAMPLES / "vit_with_rpc.py", tmp_path]
-    first, second = (
-        subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": seed}).split()
-        for seed in "12"
-    )
-    assert len(first) == 4
-    assert first[:2] == first[2:]
-    assert first == second
+    first, second = (list(fine_tuned_digests(tmp_path)) for _ in range(2))
+    script = f"import sys, {__name__} as x; print(*x.fine_tuned_digests(sys.argv[1]))"
+    assert first == second == printed_by(script, tmp_path).split()

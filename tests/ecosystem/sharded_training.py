@@ -1,9 +1,5 @@
 """Train a converted model under FSDP on two gloo processes, and save it in the given folder."""
 
-import os
-import sys
-from pathlib import Path
-
 import torch
 from torch import distributed
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
@@ -39,8 +35,3 @@ def work(rank, folder):
     whole = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
     model.save_pretrained(folder / "model", state_dict=whole)
     distributed.destroy_process_group()
-
-
-if __name__ == "__main__":
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.multiprocessing.start_processes(work, (Path(sys.argv[1]),), 2, start_method="fork")

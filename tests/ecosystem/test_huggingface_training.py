@@ -3,7 +3,6 @@
 import copy
 import json
 import pickle
-import subprocess
 import sys
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import safetensors.torch
 import torch
 
 from arrayattn.layers.torch import LAYERS, parameter_groups, penalty
+from tests.processes import on_two_processes
 
 transformers = pytest.importorskip("transformers", minversion="5.27")
 huggingface = pytest.importorskip("arrayattn.huggingface")
@@ -71,10 +71,9 @@ def test_the_trainer_trains_saves_and_resumes(tmp_path):
     assert_same(start(TOKENS).logits, model(TOKENS).logits)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it forks, and names Linux's loopback device")
+@pytest.mark.skipif(sys.platform != "linux", reason="it has run only on Linux")
 def test_fsdp_on_two_processes_matches_one(tmp_path):
-    command = [sys.executable, "-m", sharded_training.__name__, tmp_path]
-    subprocess.run(command, check=True, timeout=240, cwd=Path(__file__).parents[2])
+    on_two_processes(sharded_training.work, tmp_path)
     model = sharded_training.new_model()
     start = flat(model.state_dict().values())
     sharded_training.train(model, slice(None))

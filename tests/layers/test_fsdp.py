@@ -1,10 +1,6 @@
 """A converted model under FSDP, on two gloo processes over loopback, against one process."""
 
-import os
-import subprocess
-import sys
 from datetime import timedelta
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +9,7 @@ from torch import distributed, nn
 import arrayattn as aa
 from arrayattn.layers.torch import RuleAttention, SCRFAAttention, convert, parameter_groups, penalty
 from tests.compare import assert_close
+from tests.processes import on_two_processes
 
 ATTENTION = "sc-rfa:learn_omega=true/agf/rpc/scaled/alibi"
 
@@ -106,19 +103,7 @@ def work(rank, folder):
 @pytest.fixture(scope="module")
 def sharded(tmp_path_factory):
     tmp_path = tmp_path_factory.mktemp("shards")
-    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    commands = [
-        [sys.executable, "-m", "tests.layers.test_fsdp", str(rank), tmp_path] for rank in range(2)
-    ]
-    root = Path(__file__).parents[2]
-    workers = [
-        subprocess.Popen(command, env=os.environ | loopback, cwd=root) for command in commands
-    ]
-    try:
-        assert [worker.wait(240) for worker in workers] == [0, 0]
-    finally:
-        for worker in workers:
-            worker.kill()
+    on_two_processes(work, tmp_path)
     return torch.load(tmp_path / "0.pt")
 
 
@@ -147,7 +132,3 @@ def test_two_shards_train_as_one_process_does(sharded):
             assert key.endswith(("raw_mu", "slopes")) or not torch.equal(trained[key], start), key
     train(model, slice(None))
     torch.testing.assert_close(trained, model.state_dict(), rtol=1e-9, atol=1e-12)
-
-
-if __name__ == "__main__":
-    work(int(sys.argv[1]), Path(sys.argv[2]))

@@ -1,8 +1,6 @@
 """A layer behaves like its framework's own: how it is built, reset, loaded and exported."""
 
 import copy
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -11,6 +9,7 @@ import torch
 from arrayattn.layers.torch import LAYERS
 from tests.compare import assert_close
 from tests.layers.frameworks import MLXFramework, TorchFramework, X, every_layer
+from tests.processes import printed_by
 
 # Those with arrays of their own, beside the projections.
 OWNERS = ("alibi", "scaled", "agf", "sc-rfa")
@@ -135,7 +134,7 @@ def test_an_exported_program_loads_in_a_new_process(tmp_path):
     x, paths = torch.randn(2, 9, 10), [tmp_path / "model.pt2", tmp_path / "case.pt"]
     torch.export.save(program, paths[0])
     torch.save((x, model(x).detach()), paths[1])
-    subprocess.run([sys.executable, "-c", _LOAD_EXPORTED, *paths], check=True)
+    printed_by(_LOAD_EXPORTED, *paths)
 
 
 @pytest.mark.parametrize("training", [False, True])

@@ -1,11 +1,8 @@
 """What can and cannot be a rule, and what a rule is once defined."""
 
 import inspect
-import io
 import math
 import pickle
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -13,6 +10,7 @@ import torch
 
 import arrayattn as aa
 from tests.compare import assert_close
+from tests.processes import printed_by
 
 X = np.random.default_rng(0).standard_normal((2, 5, 4))
 TABLE = np.arange(5.0)
@@ -133,7 +131,7 @@ def test_an_exported_rule_runs_in_a_process_that_never_defined_it(tmp_path):
     script = (
         "import sys, torch, arrayattn.layers.torch\n"
         "program = torch.export.load(sys.argv[1])\n"
-        "torch.save(program.module()(2 * program.example_inputs[0][0]), sys.stdout.buffer)"
+        "torch.save(program.module()(2 * program.example_inputs[0][0]), sys.argv[2])"
     )
-    saved = subprocess.check_output([sys.executable, "-c", script, tmp_path / "rule.pt2"])
-    assert_close(torch.load(io.BytesIO(saved)), Model()(2 * x), 1e-12)
+    printed_by(script, tmp_path / "rule.pt2", tmp_path / "out.pt")
+    assert_close(torch.load(tmp_path / "out.pt"), Model()(2 * x), 1e-12)

@@ -13,9 +13,11 @@ import pytest
 import torch
 from PIL import Image
 
+from arrayattn import __main__
 from arrayattn._cli import agreement, main
 from arrayattn.training import load
 from arrayattn.training._folders import RunFolder
+from tests.processes import LOOPBACK, START_METHOD, printed_by, started
 from tests.training.samples import (
     SMALL_FLAGS,
     TEXT,
@@ -197,15 +199,12 @@ def test_a_pipe_gets_every_letter_and_may_close_early():
 def test_a_killed_run_resumes(command, no_plots):
     write_ts(Path())
     line = f"train series --train a.ts {SMALL_FLAGS} --layers 1 --steps 150"
-    arguments = [sys.executable, "-m", "arrayattn", *line.split(), "--checkpoint-every", "1"]
+    script = "import runpy; runpy.run_module('arrayattn', run_name='__main__')"
     cut = RunFolder("cut")
-    with subprocess.Popen([*arguments, "--out", "cut"], env=ENVIRONMENT) as process:
-        try:
-            while not cut.has("checkpoint.safetensors") or len(cut.checkpoint()["losses"]) < 3:
-                assert process.poll() is None
-                time.sleep(0.01)
-        finally:
-            process.kill()
+    with started(script, *line.split(), "--checkpoint-every", "1", "--out", "cut") as process:
+        while not cut.has("checkpoint.safetensors") or len(cut.checkpoint()["losses"]) < 3:
+            assert process.is_alive()
+            time.sleep(0.01)
     assert len(cut.checkpoint()["losses"]) < 150
     command(f"{line} --out cut --resume")
     command(f"{line} --out whole")
@@ -213,7 +212,14 @@ def test_a_killed_run_resumes(command, no_plots):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it names a loopback device")
-def test_two_processes_match_one_at_the_same_global_batch(command, no_plots):
+@pytest.mark.parametrize(
+    "program",
+    [
+        pytest.param(["--start-method", START_METHOD, "--run-path", __main__.__file__], id="path"),
+        pytest.param(["-m", "arrayattn"], id="module", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_two_processes_match_one_at_the_same_global_batch(command, no_plots, program):
     write_csv(Path())
     # Missing targets and an odd batch give the processes unequal shares.
     line = f"train forecast --data a.csv --length 8 --attention sc-rfa/agf {SMALL_FLAGS} --batch 7"
@@ -221,19 +227,11 @@ def test_two_processes_match_one_at_the_same_global_batch(command, no_plots):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    torchrun = (
-        f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
-    )
-    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    done = subprocess.run(
-        [sys.executable, *f"{torchrun} -m arrayattn {line} --accumulate 2 --out two".split()],
-        env=ENVIRONMENT | loopback | {"OMP_NUM_THREADS": "1"},
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("The model") == 1
+    torchrun = "import arrayattn.training, torch.distributed.run as run; run.main()"
+    place = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}".split()
+    arguments = *place, *program, *f"{line} --accumulate 2 --out two".split()
+    environment = ENVIRONMENT | LOOPBACK | {"OMP_NUM_THREADS": "1"}
+    assert printed_by(torchrun, *arguments, **environment).count("The model") == 1
     command(f"{line} --out one")
     one, two = (RunFolder(name).checkpoint() for name in ("one", "two"))
     torch.testing.assert_close(two["losses"], one["losses"], rtol=1e-4, atol=0)
