@@ -12,8 +12,10 @@ ASV_MACHINE = $(BIN)/asv machine $(ASV_CONFIG) --yes >/dev/null
 ASV_RUN = $(ASV_MACHINE) && $(if $(MACHINE),$(ASV_MACHINE) $(AS_MACHINE) &&) \
 	$(BIN)/asv run $(ASV_CONFIG) $(AS_MACHINE) --python=same --launch-method spawn --show-stderr
 ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
-# One thread a worker: the tests are small, and spinning threads would only slow each other.
-PYTEST := $(ONE_THREAD) $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+# One thread a worker: the tests are small, and spinning threads would only slow each other. Their
+# subprocesses share bytecode, and pytest would rewrite every package that offers it a plugin.
+PYTEST := $(ONE_THREAD) PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q --disable-plugin-autoload \
+	-p xdist -p no:logging -n auto --maxprocesses 8 --dist worksteal
 # JAX's tests mostly wait for machine code, which these flags make in a third of the time. XLA still
 # rewrites the graph as it does for users, and test-exhaustive keeps all its defaults.
 QUICK_XLA := XLA_FLAGS="--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false \

@@ -4,6 +4,8 @@ import ast
 from graphlib import TopologicalSorter
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parent.parent
 # What the kernels and the portable engines have in common.
 SHARED = ("problems", "protocols", "tiles", "hashing", "spoiled", "formulas", "skipping")
@@ -33,18 +35,20 @@ def imported_by(path):
     return found & MODULES.keys()
 
 
-IMPORTS = {name: imported_by(path) - {name} for name, path in MODULES.items()}
+@pytest.fixture(scope="module")
+def graph():
+    return {name: imported_by(path) - {name} for name, path in MODULES.items()}
 
 
-def test_there_is_no_cycle():
-    order = list(TopologicalSorter(IMPORTS).static_order())  # raises, naming any cycle
+def test_there_is_no_cycle(graph):
+    order = list(TopologicalSorter(graph).static_order())  # raises, naming any cycle
     assert order.index("arrayattn._routing.dispatch") < order.index("arrayattn")
 
 
-def test_dispatch_alone_imports_a_backend():
+def test_dispatch_alone_imports_a_backend(graph):
     importers = {
         name
-        for name, imports in IMPORTS.items()
+        for name, imports in graph.items()
         if not name.startswith("arrayattn_backends")
         and any(
             x.startswith("arrayattn_backends.") and x.split(".")[1] not in SHARED for x in imports
@@ -53,8 +57,6 @@ def test_dispatch_alone_imports_a_backend():
     assert importers == {"arrayattn._routing.dispatch"}
 
 
-def test_backends_import_nothing_of_the_library():
-    imports = [
-        x for name in IMPORTS if name.startswith("arrayattn_backends") for x in IMPORTS[name]
-    ]
+def test_backends_import_nothing_of_the_library(graph):
+    imports = [x for name in graph if name.startswith("arrayattn_backends") for x in graph[name]]
     assert {name.partition(".")[0] for name in imports} == {"arrayattn_backends"}
