@@ -7,10 +7,13 @@ out of these fixtures, and shows as one skip in tests/core/test_package.py.
 
 import gc
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import pytest
 
+# Imports, tracing and syntax trees make millions of objects that live on. At the usual threshold
+# of 700, a tenth of the time goes to walking them again and again.
+gc.set_threshold(100_000, 50, 50)
 # On a GPU, MLX would otherwise multiply float32 matrices at a lower precision.
 os.environ.setdefault("MLX_ENABLE_TF32", "0")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")  # for sharded arrays
@@ -60,6 +63,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA or MPS device")
     config.addinivalue_line("markers", "exhaustive: left to make test-exhaustive")
     config.addinivalue_line("markers", "slow_to_emulate: exhaustive, except on a real GPU")
+    config.addinivalue_line("markers", "slow_on(*names): exhaustive on these libraries")
     config.addinivalue_line("markers", "libraries(*names): runs on these libraries only")
 
 
@@ -69,17 +73,28 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("slow_to_emulate") and not item.get_closest_marker("gpu"):
             item.add_marker("exhaustive")
+        slow_on, library = item.get_closest_marker("slow_on"), _library_of(item)
+        if slow_on and library and library.name in slow_on.args:
+            item.add_marker("exhaustive")
         # JAX compiles for every new shape, which most of the random and the outer tests bring.
         is_core = item.path.parent.name == "core" and item.path.stem != "test_properties"
-        if _library_of(item) is LIBRARIES["jax"] and not is_core:
+        if library is LIBRARIES["jax"] and not is_core:
             item.add_marker("exhaustive")
-    for crossing in _crossings(items):
-        for item in left_out(crossing):
+    slow = [(x, impl) for x in PRESENT if x.is_slow for impl in (None, *x.impls)]
+    met = defaultdict(lambda: {backend: Counter() for backend in slow})
+    for (file, _), crossing in _crossings(items).items():
+        for item in left_out(crossing, met[file]):
             item.add_marker("exhaustive")
 
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection would walk all the libraries' objects and all the tests
+
+
+def pytest_runtest_teardown(item, nextitem):
+    if nextitem is None or nextitem.path != item.path:
+        gc.collect()
+        gc.freeze()  # what the file imported or cached
 
 
 def _crossings(items):
@@ -93,7 +108,7 @@ def _crossings(items):
                 impl = getattr(parameters.pop("backend", None), "impl", None)
                 case = frozenset((name, id(value)) for name, value in parameters.items())
                 crossings[item.parent, item.originalname][library, impl][item] = case
-    return crossings.values()
+    return crossings
 
 
 def _parameters(item):
