@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import pytest
 
 import arrayattn as aa
 from tests.compare import TOLERANCE, assert_close
@@ -106,6 +107,11 @@ class Case:
                 assert_close(found[of][~reached], d_expected[of][~reached], 10 * tolerance, name=of)
 
 
+def names(slow):
+    """Those of `CASES`, with that mark on the ones that are much like others."""
+    return [pytest.param(x, marks=[slow] * (x in _ALIKE)) for x in CASES]
+
+
 def _softmax(visible, **more):
     return Case(aa.softmax_attention, visible, more)
 
@@ -132,6 +138,15 @@ CASES = {
         aa.scaled_attention, _PACKED, {"s": _MATRIX, "segments": _DOCUMENTS}
     ),
 }
+# These differ from others in Python that all backends share, so slow backends may leave them out.
+_ALIKE = (
+    "timed rfa",
+    "rule's sum",
+    "rule's multiple",
+    "packed rpc",
+    "scaled",
+    "scaled by a matrix",
+)
 LINEAR_CASES = {
     "causal": Case(aa.linear_attention, _CAUSAL, {"causal": True}),
     "segments": Case(aa.linear_attention, _PACKED, {"segments": _DOCUMENTS}),

@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 
 import arrayattn as aa
 from tests.backends import Backend
-from tests.calls import random_call
+from tests.calls import MECHANISMS, random_call
 from tests.compare import assert_close
 from tests.libraries import LIBRARIES
 from tests.rules import random_rules
@@ -51,6 +51,7 @@ def check(name, f, x, backend="aot_eager"):
     assert_close(compiled(lambda x: TRANSFORMS[name](f, x), backend)(x), expected, 1e-9)
 
 
+@pytest.mark.parametrize("mechanism", [x for x in MECHANISMS if x != "softmax"])  # which is next
 def test_forward_mode_gives_the_eager_tangent(mechanism):
     check("jvp", *attention(mechanism), backend="eager")
 
@@ -79,7 +80,9 @@ def test_numpy_times_in_one_graph(dtype):
         assert_close(function(x, times), both(x, times), 1e-6)
 
 
-@pytest.mark.parametrize("seed", range(500, 506))
+@pytest.mark.parametrize(
+    "seed", [pytest.param(x, marks=[pytest.mark.exhaustive] * (x > 502)) for x in range(500, 506)]
+)
 def test_random_rules_and_options_in_one_graph(seed):
     call = random_rules.random_call(seed, keys=9)
     given = call.on(LIBRARIES["torch"], "float64")

@@ -5,12 +5,12 @@ import pytest
 
 import arrayattn as aa
 from tests.compare import assert_close
-from tests.spoiled_tokens import CASES, LINEAR_CASES, hides_by_a_sum
+from tests.spoiled_tokens import CASES, LINEAR_CASES, hides_by_a_sum, names
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:array_api_strict")
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", names(pytest.mark.slow_on("jax", "strict")))
 def test_outputs_and_gradients(backend, name):
     CASES[name].check(backend)
 

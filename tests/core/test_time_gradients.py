@@ -13,16 +13,19 @@ from tests.compare import assert_close
 
 TIMES = np.random.default_rng(0).integers(1, 9, (2, 9)).cumsum(-1) / 8
 PADDING = np.arange(9) % 4 > np.array([[0], [-1]])
+slow_on_jax = pytest.mark.slow_on("jax")
 
 
 @pytest.mark.parametrize("via", ["autodiff"])
 @pytest.mark.parametrize(
     "options",
     [
-        {"times": TIMES[0], "causal": True},
-        {"times": TIMES, "key_mask": PADDING, "segments": np.arange(9) // 4},
+        pytest.param({"times": TIMES[0], "causal": True}, marks=slow_on_jax),
+        pytest.param(
+            {"times": TIMES, "key_mask": PADDING, "segments": np.arange(9) // 4}, marks=slow_on_jax
+        ),
         {"times": TIMES, "query_times": TIMES[::-1] + 1 / 16},
-        {"query_times": TIMES + 1 / 16, "rotate_values": False},
+        pytest.param({"query_times": TIMES + 1 / 16, "rotate_values": False}, marks=slow_on_jax),
     ],
     ids=lambda options: "-".join(options),
 )

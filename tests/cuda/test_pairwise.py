@@ -1,5 +1,6 @@
 """The pairwise kernels against the literal references, at sizes that cross tiles and blocks."""
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -16,23 +17,27 @@ both_rules = pytest.mark.parametrize("mechanism", ["softmax", "rfa"])
 both_paths = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 
 
+def every_variant(*sampled):
+    """Each is built apart, so `make test` emulates only some."""
+    variants = [
+        pytest.param(*x, marks=[pytest.mark.slow_to_emulate] * (x not in sampled))
+        for x in itertools.product(["softmax", "rfa"], DTYPES)
+    ]
+    return pytest.mark.parametrize(("mechanism", "dtype"), variants)
+
+
 @both_rules
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("width", [64, 128])
-def test_every_variant(cuda, mechanism, dtype, width):
-    cuda.check(call_in(dtype, mechanism, heads=1, length=133, width=width, causal=True), dtype)
+def test_every_variant(cuda, mechanism, dtype):
+    cuda.check(call_in(dtype, mechanism, heads=1, length=133, width=64, causal=True), dtype)
 
 
-@pytest.mark.parametrize(
-    ("mechanism", "dtype"),
-    [
-        pytest.param(
-            x, y, marks=[] if (x, y) == ("softmax", "bfloat16") else pytest.mark.slow_to_emulate
-        )
-        for x in ("softmax", "rfa")
-        for y in DTYPES
-    ],
-)
+@every_variant(("softmax", "float32"), ("rfa", "bfloat16"))
+def test_wide_heads(cuda, mechanism, dtype):
+    cuda.check(call_in(dtype, mechanism, heads=1, length=133, width=128, causal=True), dtype)
+
+
+@every_variant(("softmax", "bfloat16"))
 def test_the_widest_heads(cuda, mechanism, dtype):
     cuda.check(call_in(dtype, mechanism, heads=1, length=70, width=256, causal=True), dtype)
     sizes = {"heads": 2, "kv_heads": 1, "queries": 3, "length": 300, "width": 138}
@@ -225,7 +230,7 @@ def test_both_passes_see_the_same_huge_logits(cuda, dtype):
     assert_close(cuda.run(call, dtype)["grad_v"], call.cotangent, TOLERANCE[dtype])
 
 
-@pytest.mark.parametrize("name", spoiled_tokens.CASES)
+@pytest.mark.parametrize("name", spoiled_tokens.names(pytest.mark.slow_to_emulate))
 def test_a_spoiled_token_reaches_only_the_rows_that_see_it(cuda, name):
     spoiled_tokens.CASES[name].check(cuda)
 

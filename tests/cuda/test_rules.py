@@ -39,7 +39,10 @@ def sigmoid(xp, pair, size, keep):
     return size * keep / (1 + xp.exp(-pair.score))
 
 
-@pytest.mark.parametrize("seed", range(500, 508))
+@pytest.mark.parametrize(
+    "seed",
+    [pytest.param(x, marks=[pytest.mark.slow_to_emulate] * (x > 503)) for x in range(500, 508)],
+)
 def test_random_rules(cuda, seed):
     random_call(seed, keys=70 + 9 * (seed % 8)).check(cuda)
 

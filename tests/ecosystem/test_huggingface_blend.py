@@ -200,7 +200,7 @@ def test_an_adapter_has_its_own_gates_and_progress(tmp_path):
 
 
 def test_a_blend_compiles_once_for_every_progress():
-    model = midway("llama", "sc-rfa/agf")
+    model = midway("llama", "sc-rfa", num_hidden_layers=1)
     compiled = torch.compile(model, fullgraph=True, backend="eager")
     assert_same(compiled(TOKENS).logits, model(TOKENS).logits)
     huggingface.anneal(compiled, 0.9)

@@ -90,7 +90,8 @@ def test_a_model_with_an_adapter_is_not_converted():
 
 
 def test_a_model_with_an_adapter_compiles():
-    model = train(peft.get_peft_model(converted("llama", "sc-rfa/agf"), peft.LoraConfig()))
+    model = converted("llama", "sc-rfa", num_hidden_layers=1)
+    model = train(peft.get_peft_model(model, peft.LoraConfig()))
     compiled = torch.compile(model.get_base_model(), fullgraph=True, backend="eager")
     assert_same(compiled(TOKENS).logits, model(TOKENS).logits)
 

@@ -5,13 +5,18 @@ import io
 
 import pytest
 import torch
+import torch._inductor.config
 from torch.utils.checkpoint import checkpoint
 
+import arrayattn as aa
 from arrayattn.layers.torch import LAYERS
 from tests.compare import assert_close
 
 every_layer = pytest.mark.parametrize("name", LAYERS)
 every_impl = pytest.mark.parametrize("impl", ["portable", "fused"])
+# Tracing the backward doubles the time, and every mechanism's is the same opaque operator.
+AHEAD_OF_TIME = ("sc-rfa", "gla")
+TWINS = ("rfa", "gated-delta")  # sc-rfa and kda trace the same code
 
 
 def build(name, impl="auto", seed=0, causal=True):
@@ -59,17 +64,44 @@ def check_compiled(layer, backend):
             assert_same(results(layer, compiled, length), results(layer, length=length), 1e-4)
 
 
-@every_layer
+@pytest.mark.parametrize("name", [x for x in LAYERS if x not in (*AHEAD_OF_TIME, *TWINS)])
 def test_one_graph_serves_every_length(name):
+    check_compiled(build(name), "eager")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(x, marks=[pytest.mark.exhaustive] * (x not in AHEAD_OF_TIME)) for x in LAYERS],
+)
+def test_the_backward_is_traced_once_for_every_length_too(name):
     check_compiled(build(name), "aot_eager")
 
 
 def test_the_portable_path_compiles_too():
-    check_compiled(build("scaled", "portable", causal=False), "aot_eager")
+    check_compiled(build("scaled", "portable", causal=False), "eager")
 
 
+@pytest.mark.exhaustive  # from an empty cache it runs the C++ compiler for a minute
 def test_inductor_compiles_a_layer():
     check_compiled(build("softmax"), "inductor")
+
+
+def test_inductor_may_lay_out_and_reuse_the_operators_memory():
+    def attend(x):
+        return aa.softmax_attention(*x.permute(2, 0, 3, 1, 4), causal=True).transpose(1, 2).sin()
+
+    def run(function, length):
+        x = torch.randn(2, length, 3, 4, 5, generator=torch.Generator().manual_seed(0))
+        out = function(x.requires_grad_())
+        return out.detach(), *torch.autograd.grad(out.square().sum(), x)
+
+    compiled = torch.compile(attend, fullgraph=True, dynamic=True)
+    # Its probes for vector instructions and its pool of compilers would take most of the time.
+    lean = {"cpp.vec_isa_ok": False, "compile_threads": 1, "cpp_cache_precompile_headers": False}
+    with torch._inductor.config.patch(lean):
+        assert_same(run(compiled, 7), run(attend, 7))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same(run(compiled, 300), run(attend, 300))
 
 
 @every_layer

@@ -163,7 +163,7 @@ def test_torch_runs_the_same_kernels(mps):
     check(mps, aa.linear_attention, Q, K, V, segments=np.arange(N) // 9)
 
 
-@pytest.mark.parametrize("name", spoiled_tokens.CASES)
+@pytest.mark.parametrize("name", spoiled_tokens.names(pytest.mark.slow_to_emulate))
 def test_a_spoiled_token_reaches_only_the_rows_that_see_it(metal, name):
     spoiled_tokens.CASES[name].check(metal)
 

@@ -49,7 +49,9 @@ def test_every_mechanism_under_jit_and_grad(mechanism, device):
     check(random_call(mechanism, causal=True, key_mask=PADDING))
 
 
-@pytest.mark.parametrize("seed", range(600, 605))
+@pytest.mark.parametrize(
+    "seed", [pytest.param(x, marks=[pytest.mark.exhaustive] * (x > 601)) for x in range(600, 605)]
+)
 def test_random_rules_with_every_array_traced(seed, device):
     call = random_rules.random_call(seed, keys=11)
     given = call.on(LIBRARIES["jax"])

@@ -31,7 +31,7 @@ def check_torch(call, function):
         assert_close(x.detach(), expected, 2e-5, name=name)
 
 
-@pytest.mark.parametrize("name", ["mamba2", "kda"])
+@pytest.mark.parametrize("name", ["mamba2", pytest.param("kda", marks=pytest.mark.exhaustive)])
 def test_torch_compiles_one_graph_for_any_length(name):
     torch.compiler.reset()
     compiled = torch.compile(case(name).rule, backend="aot_eager", fullgraph=True, dynamic=True)
@@ -115,7 +115,9 @@ def test_decoding_steps_in_a_jax_scan(impl):
 
 
 def test_nothing_is_made_on_another_device():
-    args, options = busy_case("rwkv7").arrays(LIBRARIES["torch"], "float32")
+    call = busy_case("rwkv7").tokens(slice(20))  # three blocks, and the meta device is slow
+    call = call.but(**{name: call.options[name][:, :20] for name in ("key_mask", "segments")})
+    args, options = call.arrays(LIBRARIES["torch"], "float32")
     args, options = ({n: x.to("meta") for n, x in own.items()} for own in (args, options))
     out, pullback = aa.vjp(rwkv7, *args.values(), **options)
     assert {x.device.type for x in (out, *pullback(out))} == {"meta"}
