@@ -1,5 +1,6 @@
 """Bodies at which a tracer could part from NumPy: views, booleans, single axes, zero decays."""
 
+import sys
 from functools import partial
 
 import numpy as np
@@ -83,7 +84,9 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("text", REFUSED)
-def test_refusals(text):
+def test_refusals(text, request):
+    request.addfinalizer(partial(sys.setrecursionlimit, sys.getrecursionlimit()))
+    sys.setrecursionlimit(1000)  # Python's own, which torch's compiler raises for good
     with pytest.raises(TypeError, match=f"mine cannot be a rule: .*{REFUSED[text]}"):
         call_of(text)
 
