@@ -86,14 +86,16 @@ def test_inductor_compiles_a_layer():
     check_compiled(build("softmax"), "inductor")
 
 
-def test_inductor_may_lay_out_and_reuse_the_operators_memory():
-    def attend(x):
-        return aa.softmax_attention(*x.permute(2, 0, 3, 1, 4), causal=True).transpose(1, 2).sin()
+def test_inductor_compiles_a_call_on_views():
+    def attend(*data):
+        out = aa.softmax_attention(*(x.transpose(1, 2) for x in data), causal=True)
+        return out.transpose(1, 2) + 1
 
     def run(function, length):
-        x = torch.randn(2, length, 3, 4, 5, generator=torch.Generator().manual_seed(0))
-        out = function(x.requires_grad_())
-        return out.detach(), *torch.autograd.grad(out.square().sum(), x)
+        torch.manual_seed(0)
+        data = [torch.randn(2, length, 3, 4, requires_grad=True) for _ in "qkv"]
+        out = function(*data)
+        return out.detach(), torch.stack(torch.autograd.grad(out.square().sum(), data))
 
     compiled = torch.compile(attend, fullgraph=True, dynamic=True)
     # Its probes for vector instructions and its pool of compilers would take most of the time.
