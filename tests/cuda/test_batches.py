@@ -13,6 +13,11 @@ from tests.cuda.cases import check_against_portable, data, padding, sorted_times
 
 both_paths = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 both_rules = pytest.mark.parametrize("mechanism", ["softmax", "rfa"])
+# For an option that has programs of its own.
+built_apart = pytest.mark.parametrize(
+    ("mechanism", "dtype"),
+    [("softmax", "float32"), pytest.param("rfa", "bfloat16", marks=pytest.mark.slow_to_emulate)],
+)
 # Documents of one token, with edges inside tiles and on them, and with a label that comes back.
 SEGMENTS = np.stack(
     [np.repeat([0, 1, 0, 2, 3], x) for x in ([1, 40, 23, 1, 85], [64, 1, 2, 80, 3])]
@@ -63,7 +68,7 @@ def test_a_start_for_each_item_among_documents(cuda):
     check(cuda, "float32", "rfa", arrays)
 
 
-@pytest.mark.parametrize(("mechanism", "dtype"), [("softmax", "float32"), ("rfa", "bfloat16")])
+@built_apart
 def test_dropout_takes_the_pairs_that_the_portable_path_takes(cuda, mechanism, dtype):
     arrays = data(70, 150, key_heads=1) | {"segments": SEGMENTS}
     check(cuda, dtype, mechanism, arrays, dropout=0.3, seed=2**40 + 5, return_lse=True)
@@ -87,7 +92,7 @@ def test_dense_masks(cuda, shape):
     )
 
 
-@pytest.mark.parametrize(("mechanism", "dtype"), [("softmax", "float32"), ("rfa", "bfloat16")])
+@built_apart
 def test_a_dense_bias_beside_a_mask(cuda, mechanism, dtype):
     rng = np.random.default_rng(0)
     bias = np.where(rng.random((2, 70, 100)) < 0.1, -np.inf, rng.standard_normal((2, 70, 100)))

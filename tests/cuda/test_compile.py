@@ -69,10 +69,12 @@ def spills(source, architecture):
 
 
 def compilations():
+    # The last variant has every option of softmax, so these add little to it.
+    alike = {p for x in WITH_OPTIONS[:-1] for p in x.programs() if p.work}
     for program in PROGRAMS:
         for architecture in ("sm_80", "sm_90"):
             is_sampled = (program.dtype, program.width, architecture) == ("bfloat16", 64, "sm_90")
-            marks = [] if is_sampled else [pytest.mark.exhaustive]
+            marks = [] if is_sampled and program not in alike else [pytest.mark.exhaustive]
             yield pytest.param(program, architecture, marks=marks)
 
 
@@ -83,7 +85,9 @@ def test_it_compiles_and_spills_nothing(program, architecture):
     assert set(found.values()) == {(0, 0, 0)}, found
 
 
-@pytest.mark.parametrize("seed", [503, pytest.param(502, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    "seed", [501, *(pytest.param(x, marks=pytest.mark.exhaustive) for x in (502, 503))]
+)
 def test_what_the_emulator_runs_of_a_users_rule_compiles(gpu, seed):
     sources = []
     gpu.cupy.edit_source = lambda source: sources.append(source) or source

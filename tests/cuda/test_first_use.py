@@ -63,7 +63,7 @@ def test_a_wrong_kernel_is_not_used(checked_gpu, monkeypatch, method, field, rea
     assert_falls_back(checked_gpu, f"{reason} differs", "" if field == "out" else "gradients")
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.exhaustive), 2])
 def test_random_rules_pass(checked_gpu, seed):
     random_rules.random_call(seed).check(checked_gpu.torch, DTYPES[seed % 3])
 

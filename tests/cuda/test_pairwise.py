@@ -153,8 +153,13 @@ def test_a_huge_nu_is_not_lost_in_the_logarithm(cuda, dtype):
     cuda.check(call, dtype, via=None)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("gap", [0, 1e6])
+@pytest.mark.parametrize(
+    ("gap", "dtype"),
+    [
+        pytest.param(*x, marks=[pytest.mark.slow_to_emulate] * (x == (1e6, "float16")))
+        for x in itertools.product([0, 1e6], DTYPES)
+    ],
+)
 def test_omegas_gradient_is_as_good_late_as_early(cuda, dtype, gap):
     call = call_in(dtype, "rfa", heads=1, length=400, width=8, causal=True, window=(20, 0))
     if gap:

@@ -41,7 +41,7 @@ def sigmoid(xp, pair, size, keep):
 
 @pytest.mark.parametrize(
     "seed",
-    [pytest.param(x, marks=[pytest.mark.slow_to_emulate] * (x > 503)) for x in range(500, 508)],
+    [pytest.param(x, marks=[pytest.mark.slow_to_emulate] * (x > 502)) for x in range(500, 508)],
 )
 def test_random_rules(cuda, seed):
     random_call(seed, keys=70 + 9 * (seed % 8)).check(cuda)
