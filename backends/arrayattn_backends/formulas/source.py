@@ -59,7 +59,7 @@ def source(plan: Plan, name: str, *, float64: bool = False) -> str:
     for scope in HOISTED_SCOPES:
         lines += writer.hoisted(scope)
     lines += [*writer.logit(), *writer.weight(), *writer.pull()]
-    return f"struct {name} {{\n{textwrap.indent(chr(10).join(lines), '    ')}\n}};\n"
+    return _struct(name, lines)
 
 
 def run_source(inputs: Sequence[Node], outputs: Sequence[Node], name: str) -> str:
@@ -79,7 +79,7 @@ def run_source(inputs: Sequence[Node], outputs: Sequence[Node], name: str) -> st
     }
     results = [(x, stored(x, n)) for n, x in enumerate(outputs, len(inputs))]
     lines = _Statements(built_in=True, float64=True).function("void", "run", results, known)
-    return f"struct {name} {{\n{textwrap.indent(chr(10).join(lines), '    ')}\n}};\n"
+    return _struct(name, lines)
 
 
 def functions_source(functions: Mapping[str, Sequence[Node]], name: str) -> str:
@@ -95,7 +95,7 @@ def functions_source(functions: Mapping[str, Sequence[Node]], name: str) -> str:
         known = {x: f"at.{x.op}({x.value})" for x in leaves}
         results = [(x, f"at.set_float({n}, {{}});".format) for n, x in enumerate(outputs)]
         lines += _Statements(False, False, set(nodes)).function("void", function, results, known)
-    return f"struct {name} {{\n{textwrap.indent(chr(10).join(lines), '    ')}\n}};\n"
+    return _struct(name, lines)
 
 
 class TokenResult(NamedTuple):
@@ -143,6 +143,10 @@ def token_source(results: Sequence[TokenResult], known: dict[Node, str]) -> list
             text[node] = name
     loops = {axis: f"{axis.upper()} " for axis in AXES}
     return lines + [loops.get(axis, "") + line.format(text[x]) for x, axis, line in results]
+
+
+def _struct(name: str, lines: list[str]) -> str:
+    return f"struct {name} {{\n{textwrap.indent(chr(10).join(lines), '    ')}\n}};\n"
 
 
 def _sizes(plan: Plan) -> list[str]:
