@@ -77,7 +77,8 @@ class Relevance:
         terms = proof.forward_terms(self.formula)
         with np.errstate(all="ignore"):
             self._measure_data()
-            floors = self._forward_guess(terms, self._least_own_dots())
+            own_dot = self._least_own_dots() if self.formula.softmax else np.nan
+            floors = self._forward_guess(terms, own_dot)
 
         def needed(attended: Attended) -> Numbers:
             lse = self._lse(attended)
