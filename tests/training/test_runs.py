@@ -162,12 +162,19 @@ class Trap:
         return pytest.fail, ("a checkpoint was unpickled",)
 
 
+def with_an_empty_tensor(checkpoint):
+    stamp = json.loads(checkpoint[8 : 8 + int.from_bytes(checkpoint[:8], "little")])["__metadata__"]
+    tensors = safetensors.torch.load(checkpoint) | {"weights.more": torch.ones(0)}
+    return safetensors.torch.save(tensors, stamp)
+
+
 @pytest.mark.parametrize(
     ("name", "damage", "message"),
     [
         (CHECKPOINT, lambda old: old[:-10], "truncated"),
         (CHECKPOINT, lambda old: pickle.dumps(Trap()), "not a safetensors file"),
         (CHECKPOINT, lambda old: safetensors.torch.save({"a": torch.ones(1)}), "not written by"),
+        (CHECKPOINT, with_an_empty_tensor, "damaged"),
         (CHECKPOINT, lambda old: (STORED[0] / CHECKPOINT).read_bytes(), "belongs to another run"),
         (CHECKPOINT, lambda old: old.replace(b"weights.head", b"weights.tail"), "damaged"),
         ("run.json", lambda old: old[:50], "truncated"),

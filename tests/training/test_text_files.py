@@ -270,6 +270,11 @@ def test_a_bad_row_is_named(write, rows, message):
         read_observations(write("a.csv", f"t,x,y\n0,1,2\n{rows}\n"))
 
 
+def test_a_stray_line_beside_one_other_row(write):
+    with pytest.raises(InputError, match="expected 3 cells in a row, got 50001"):
+        read_observations(write("a.csv", "x," * 50_000 + "y\n0,1,2\n"))
+
+
 def test_listops_drops_its_round_brackets(write):
     path = write("a.tsv", "Source\tTarget\n( ( ( [MAX 2 ) 9 ) ] )\t9\n( ( [SM 4 ) ] )\t4.0\n")
     (series,) = read_series(path)

@@ -63,7 +63,7 @@ def _widths(sample: list[str], separator: str, quoting: Any = csv.QUOTE_MINIMAL)
 def _usual_width(path: Path, widths: list[int]) -> int:
     """pandas takes long over each column, so one stray line may not add thousands of them."""
     *others, widest = sorted([1, *widths])
-    if len(others) > 2 and widest > others[-1] + 2**14:
+    if sum(others) > 2 and widest > others[-1] + 2**14:  # a lone row may have a title
         raise InputError(f"{path}: expected {others[-1]} cells in a row, got {widest}")
     return widest
 
