@@ -39,10 +39,16 @@ inline float2 make_float2(float x, float y) { return {x, y}; }
 inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
 inline uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return {x, y, z, w}; }
 
+// GCC 10, which systems too old for MLX have, lacks the built-in.
+template <class To, class From> __attribute__((always_inline)) inline To bit_cast(From x) {
+    const union { From from; To to; } both = {x};
+    return both.to;
+}
+
 template <class T> T min(T a, T b) { return a < b ? a : b; }
 template <class T> T max(T a, T b) { return a < b ? b : a; }
-inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
-inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
+inline float __uint_as_float(unsigned bits) { return bit_cast<float>(bits); }
+inline unsigned __float_as_uint(float x) { return bit_cast<unsigned>(x); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fdiv_rn(float a, float b) { return a / b; }
 inline float __fsub_rn(float a, float b) { return a - b; }
@@ -64,8 +70,8 @@ inline const Offer* meet_with_bits(Meeting meeting, unsigned mask, unsigned bits
 
 template <class T>
 T __shfl_sync(unsigned mask, T x, int lane) {
-    const Offer* all = meet_with_bits(Meeting::shuffle, mask, __builtin_bit_cast(unsigned, x));
-    return __builtin_bit_cast(T, all[lane % 32].bits);
+    const Offer* all = meet_with_bits(Meeting::shuffle, mask, bit_cast<unsigned>(x));
+    return bit_cast<T>(all[lane % 32].bits);
 }
 
 template <class T>
