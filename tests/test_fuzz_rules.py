@@ -3,12 +3,13 @@
 import pytest
 
 from arrayattn._rules import arithmetic
-from arrayattn_backends.formulas import derivatives
+from arrayattn_backends.formulas import derivatives, source
+from tests.gpu.conftest import EMULATORS
 from tests.stress.fuzz_rules import TARGETS, attempt
 
 
-def outcomes(target, seed):
-    return [attempt(target, seed, case)[0] for case in range(6)]
+def outcomes(target, seed, gpu=None):
+    return [attempt(target, seed, case, gpu=gpu)[0] for case in range(6)]
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -34,3 +35,13 @@ def test_a_wrong_value_is_found(monkeypatch, target):
     )
     with pytest.raises(AssertionError, match="is off by"):
         outcomes(target, 2)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("gpu", EMULATORS)
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_fault_in_emitted_source_is_found(monkeypatch, target, gpu):
+    assert "matched" in outcomes(target, 3, gpu)
+    monkeypatch.setitem(source._OPERATORS, "add", "-")
+    with pytest.raises(AssertionError, match=rf"{gpu}: \w+ is off by"):
+        outcomes(target, 4, gpu)

@@ -56,7 +56,7 @@ def pytest_collection_modifyitems(items):
             item.add_marker("exhaustive")
 
 
-def _unchecked(monkeypatch):
+def unchecked(monkeypatch):
     """The first-use check would hide a fault behind a refusal."""
     monkeypatch.setattr("arrayattn._routing.choice.first_use_failure", lambda *_: None)
 
@@ -68,7 +68,7 @@ def checked_emulator(request, monkeypatch):
 
 @pytest.fixture
 def emulator(checked_emulator, monkeypatch):
-    _unchecked(monkeypatch)
+    unchecked(monkeypatch)
     return checked_emulator
 
 
@@ -76,5 +76,5 @@ def emulator(checked_emulator, monkeypatch):
 def backend(request, monkeypatch):
     if request.param not in EMULATORS:
         return Backend(LIBRARIES[request.param], "fused")
-    _unchecked(monkeypatch)
+    unchecked(monkeypatch)
     return Emulator(request.param, monkeypatch).backend

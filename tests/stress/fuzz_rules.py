@@ -3,7 +3,7 @@
     python -m tests.stress.fuzz_rules [score] [state] [--seconds S] [--seed N] [--case K]
 
 An accepted body runs on the CPU kernel and on the portable path, with every gradient, and some are
-also decoded. `--case` repeats one, with its source and its traceback.
+also decoded. `--gpu` adds an emulator. `--case` repeats one, with its source and its traceback.
 """
 
 import argparse
@@ -31,14 +31,16 @@ from arrayattn._rules.tape import RuleError
 from arrayattn_backends import tiles
 from arrayattn_backends.cpu import pairwise as cpu
 from tests.backends import Backend
+from tests.gpu.conftest import EMULATORS
 from tests.libraries import LIBRARIES
 from tests.literal_rules import Judge, on_numbers, over_pairs, over_tokens
 from tests.rules import random_rules as draw
 from tests.rules.rule_calls import RuleCall
 from tests.states.state_calls import StateCall
 from tests.stress import rule_bodies
+from tests.stress.rules_on_emulators import FAR, check_emulated
 
-CASE_SECONDS = 5  # of processor time
+CASE_SECONDS, EMULATED_CASE_SECONDS = 5, 60  # of processor time
 BACKENDS = [Backend(LIBRARIES["numpy"], impl) for impl in ("fused", "portable")]
 FILE = "<body>"
 # NumPy refuses these. We do what Python does with its own numbers, or never need the value.
@@ -126,7 +128,7 @@ def score_operand(rng, arrays, name, kind, shape):
 
 def score_case(rng, arrays, show):
     far, decodes, softmax, jumps = (rng.random() < x for x in (0.06, 0.25, 0.75, 0.5))
-    keys = rng.randint(200, 300) if far else rng.choice([2, 5, 9, 17, 70])
+    keys = rng.randint(FAR, 300) if far else rng.choice([2, 5, 9, 17, 70])
     queries = keys if far or decodes or rng.random() < 0.6 else rng.randint(1, keys)
     shape = (1, 1, queries, keys) if far else (rng.randint(1, 2), rng.randint(1, 2), queries, keys)
     offered = ["head", "batch", "query", "key", "lag"]
@@ -151,7 +153,7 @@ def score_case(rng, arrays, show):
     call = RuleCall(None, kinds, arguments, softmax, rule)
     literal = partial(over_pairs, function_of(on_numbers(body.source)), call)
     if not (judge := judge_of(body, partial(rule, **arguments), literal, call.inputs)):
-        return None
+        return call, None
 
     token_axes = {x: -1 for x, kind in kinds.items() if kind in ("query", "key", "span")}
     token_axes |= dict.fromkeys("qkv", 2) | dict.fromkeys(["key_mask", "times", "query_times"], -1)
@@ -168,7 +170,7 @@ def score_case(rng, arrays, show):
         if not (body.has_slipped or jumps):
             out = rule(**narrow | {"return_lse": False}, impl=backend.impl)
             judge.results(f"{backend.impl} float32", {"out": out}, "float32")
-    return judge
+    return call, judge
 
 
 def state_case(rng, arrays, show):
@@ -197,7 +199,7 @@ def state_case(rng, arrays, show):
     show({name: getattr(x, "shape", x) for name, x in arguments.items()})
     literal = partial(over_tokens, function_of(body.source), call)
     if not (judge := judge_of(body, partial(rule, **arguments), literal, call.variables)):
-        return None
+        return call, None
 
     cotangents = {name: call.cotangent(name, x.shape) for name, x in judge.expected.items()}
     token_axes = {x: -1 if kind == "token" else -2 for x, kind in call.kinds.items() if x != "h"}
@@ -210,13 +212,13 @@ def state_case(rng, arrays, show):
         if decodes:
             axes = token_axes | {"key_mask": -1}
             judge.results("decoding", decoded(rng, rule, arguments, axes, backend.impl))
-    return judge
+    return call, judge
 
 
 TARGETS = {"score": score_case, "state": state_case}
 
 
-def attempt(target, seed, case, show=lambda *_: None):
+def attempt(target, seed, case, show=lambda *_: None, gpu=None):
     """Whether it was "matched", "refused" or "undecided", and why. A fault is raised."""
     rng = random.Random(f"{target} {seed} {case}")
     with (  # so that a few hundred tokens are enough for tiles to be skipped
@@ -226,9 +228,11 @@ def attempt(target, seed, case, show=lambda *_: None):
         warnings.catch_warnings(action="ignore", category=SyntaxWarning),
     ):
         try:
-            judge = TARGETS[target](rng, np.random.default_rng(rng.getrandbits(64)), show)
+            call, judge = TARGETS[target](rng, np.random.default_rng(rng.getrandbits(64)), show)
         except Refused as refusal:
             return "refused", str(refusal).splitlines()[0]
+        if judge and gpu:
+            judge.doubts += check_emulated(gpu, call, BACKENDS)
     doubts = judge.doubts if judge else ["NumPy has no result"]
     return ("undecided", doubts[0]) if doubts else ("matched", "")
 
@@ -241,14 +245,14 @@ def give_up(*_):
     raise TooSlow
 
 
-def fuzz(target, seconds, seed, reasons):
+def fuzz(target, seconds, seed, reasons, gpu):
     """The number of faults. The first few of each kind are printed."""
     outcomes, faults = Counter(), Counter()
     end = time.process_time() + seconds
     for case in itertools.takewhile(lambda _: time.process_time() < end, itertools.count()):
-        signal.setitimer(signal.ITIMER_PROF, CASE_SECONDS)
+        signal.setitimer(signal.ITIMER_PROF, EMULATED_CASE_SECONDS if gpu else CASE_SECONDS)
         try:
-            outcome, reason = attempt(target, seed, case)
+            outcome, reason = attempt(target, seed, case, gpu=gpu)
             outcomes[outcome, reason[:90]] += 1
         except (Exception, TooSlow) as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]
@@ -272,14 +276,16 @@ def main():
     parser.add_argument("--seconds", type=float, default=30, help="of processor time, a target")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--case", type=int)
+    parser.add_argument("--gpu", choices=EMULATORS)
     parser.add_argument("--reasons", action="store_true", help="count each refusal and doubt")
     options = parser.parse_args()
     signal.signal(signal.SIGPROF, give_up)
     targets = options.targets or TARGETS
     if options.case is None:
-        return sum(fuzz(x, options.seconds, options.seed, options.reasons) for x in targets) > 0
+        how = options.seconds, options.seed, options.reasons, options.gpu
+        return sum(fuzz(x, *how) for x in targets) > 0
     for name in targets:
-        print(*attempt(name, options.seed, options.case, print))
+        print(*attempt(name, options.seed, options.case, print, options.gpu))
     return False
 
 
