@@ -27,14 +27,22 @@ HOURS = every("h", 24 * 30)
 IRREGULAR = pd.Timestamp("2023-01-01") + pd.to_timedelta(
     (np.arange(40) ** 2 % 11 + 1).cumsum(), "D"
 )
+NIGHT_SHIFTS = every("bh", 200, "2023-01-02 09:00") + pd.Timedelta(hours=11)
+SUMMERS = where(every("W", 200), lambda x: (x.month > 3) & (x.month < 11))
 CALENDARS = {
     **{x: every(x) for x in ["5h", "2D", "B", "W", "2W", "MS", "QE", "YS", "BME", "BQS"]},
     **{x: every(x) for x in ["SMS", "SME", "WOM-3FRI", "LWOM-THU"]},
+    "twelve times four weeks": every("4W", 20, "2023-01-01"),
     "a few working days": every("B", 17),
     "Monday to Saturday": where(every("D"), lambda x: x.day_of_week < 6),
     "Sunday to Thursday": where(every("D"), lambda x: ~x.day_of_week.isin([4, 5])),
     "office hours": every("bh", 125, "2023-01-02 09:00"),
-    "four days of office hours": every("bh", 40, "2023-01-02 09:00"),
+    "eight days of office hours": every("bh", 72, "2023-01-02 09:00"),
+    "nine days of night shifts": NIGHT_SHIFTS[:84],
+    "three days with lost hours": HOURS[:80].delete([5, 6, 7, 30]),
+    "within a season": SUMMERS[:80],
+    "one long break, a year ago": every("W", 120).delete(slice(55, 70)),
+    "months, and then days": every("MS", 36, "2020-01-01").union(every("D")),
     "a lunch break and a short Saturday": where(
         HOURS[: 24 * 29 + 11],
         lambda x: (
@@ -80,8 +88,10 @@ def test_the_pattern_goes_on(model, dates):
         every("D", 1),
         where(every("MS"), lambda x: (x.month > 3) & (x.month < 11)),
         where(every("D", 200), lambda x: x.day.isin([1, 11, 21])),
+        SUMMERS[SUMMERS < "2025-10-20"],
+        every("bh", 40, "2023-01-02 09:00"),
     ],
-    ids=["irregular", "zoned", "one row", "only summers", "thirds of months"],
+    ids=["irregular", "zoned", "one row", "summers", "thirds", "a season's end", "no weekend yet"],
 )
 def test_no_pattern_gives_no_dates(model, dates):
     with pytest.warns(UserWarning, match="steps are numbered; give --frequency"):
@@ -89,6 +99,11 @@ def test_no_pattern_gives_no_dates(model, dates):
     assert pd.isna(found.times).all()
     assert found.steps.tolist() == [1, 2, 3]
     assert np.isfinite(found.values).all()
+
+
+def test_a_frequency_dates_a_forecast_out_of_season(model):
+    found = model.predict(series(SUMMERS[SUMMERS < "2025-11"]), horizon=1, frequency="W").times
+    assert_array_equal(found, np.array(["2025-11-02"], "M8[D]"))
 
 
 @pytest.mark.parametrize(("frequency", "form"), [("MS", "%Y%m"), ("h", "%Y%m%d%H")])

@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from arrayattn.training._data import Array, Observations
 from arrayattn.training._errors import InputError
 from arrayattn.training._tasks.scaling import typical_gap
 
-_DAY, _WEEK, _MONTH = (pd.Timedelta(days=days) for days in (1, 7, 30.44))
+_DAY, _WEEK, _MONTH, _YEAR = (pd.Timedelta(days=days) for days in (1, 7, 30.44, 365.25))
 _RECENT_ROWS, _RECENT_SECONDS = 30, 8 * _WEEK.total_seconds()  # whichever reaches further back
 _LEAST_RIGHT = 0.75  # of the recent steps, which leaves room for holidays and lost rows
 _FEW_ROWS = 10  # too few to show a week's pattern
@@ -42,10 +42,14 @@ def next_times(
             times = data.times[rows[-1]] + gap * np.arange(1, count + 1)
             if data.dated and count:
                 calendar = given or _calendar(data, rows, usual)
-                known[series] = calendar is not None
-                if calendar is not None:
-                    last = pd.Timestamp(data.local_stamps(rows[-1:])[0])
-                    times = _continued(last, calendar, count)
+                last = pd.Timestamp(data.local_stamps(rows[-1:])[0])
+                dates = None if calendar is None else _continued(last, calendar, count)
+                if dates is None or (
+                    not given and _out_of_season(dates, np.unique(data.times[rows]))
+                ):
+                    known[series] = False
+                else:
+                    times = dates
             following.append(times)
     except (ValueError, OverflowError, NotImplementedError) as error:
         raise InputError(f"{data.name}: its dates cannot be continued: {error}") from None
@@ -90,20 +94,32 @@ def _offset(frequency: str, data: Observations) -> Any:
     return offset
 
 
-def _continued(time: pd.Timestamp, calendar: Any, count: int) -> Array:
-    """In seconds. Hours pass evenly through a clock change, and days keep their time of day."""
+def _continued(time: pd.Timestamp, calendar: Any, count: int) -> Array | None:
+    """In seconds, or None if the calendar does not know them all.
+
+    Hours pass evenly through a clock change, and days keep their time of day.
+    """
     elapses = isinstance(calendar, pd.Timedelta | offsets.Tick)
     later = []
     for _ in range(count):
         if elapses and not isinstance(calendar, offsets.Day):
             time += calendar
         else:
-            wall = time.tz_localize(None) + calendar
+            if (wall := time.tz_localize(None) + calendar) is pd.NaT:
+                return None
             time = wall.tz_localize(time.tz, ambiguous=False, nonexistent="shift_forward")
         if time.year > 9999:
             raise OverflowError("the horizon passes the year 9999")
         later.append(time.to_datetime64())
     return np.array(later, "M8[us]").astype(np.int64) / 1e6
+
+
+def _out_of_season(later: Array, times: Array) -> bool:
+    """Whether, at the time of year of any `later` time, both past years had a long break."""
+    after = times.searchsorted(later - _YEAR.total_seconds() * np.array([[1], [2]]))
+    gaps = np.diff(times, prepend=times[0], append=times[-1])
+    in_break = gaps[after] > np.maximum(2 * _WEEK.total_seconds(), 2.5 * gaps[after - 1])
+    return bool((in_break.all(axis=0) & (after[0] != after[1])).any())
 
 
 def _calendar(data: Observations, own: Array, usual: Any = None) -> Any:
@@ -131,14 +147,14 @@ def _candidates(dates: pd.DatetimeIndex) -> Iterator[Any]:
     gaps = (dates[1:] - dates[:-1]).sort_values()
     gap = gaps[(len(gaps) - 1) // 2]
     even = offsets.Day(gap.days) if gap == gap.days * _DAY else gap
-    months = round(gap / _MONTH)
-    if months and dates.month.nunique() * months < min(12, len(dates) * months):
+    months, is_even = round(gap / _MONTH), gaps[0] == gaps[-1]
+    if months and not is_even and dates.month.nunique() * months < min(12, len(dates) * months):
         return  # some months never come
     # The 30th of each month is February's last day, and a month's end is its "31st".
     day = 31 if dates.is_month_end.all() else int(dates.day.max())
     if months and (dates.day == np.minimum(day, dates.days_in_month)).all():
         yield pd.DateOffset(months=months, day=day)
-    if gaps[0] == gaps[-1]:
+    if is_even:
         yield even
     yield from _weeks(dates)
     if not (gaps % gap).total_seconds().any():
@@ -161,23 +177,40 @@ class _Week:
     """The days and hours that a week has. pandas' business offsets give each day the same hours."""
 
     times: pd.TimedeltaIndex  # since Monday's midnight, in order
+    in_doubt: Collection[pd.Timedelta] = ()  # those of them on days that may be closed
 
-    def __radd__(self, date: pd.Timestamp) -> pd.Timestamp:
+    def __radd__(self, date: pd.Timestamp) -> Any:
         monday = date.normalize() - date.weekday() * _DAY
         weeks, place = divmod(int(self.times.searchsorted(date - monday, "right")), len(self.times))
-        return monday + weeks * _WEEK + self.times[place]
+        time = self.times[place]
+        return pd.NaT if time in self.in_doubt else monday + weeks * _WEEK + time
 
 
 def _weeks(dates: pd.DatetimeIndex) -> Iterator[_Week]:
     """The week that these dates show, if their times of day repeat."""
-    days = dates.normalize()
-    clocks = dates - days
+    clocks = dates - dates.normalize()
     if len(dates) < max(6, 1.5 * clocks.nunique()):
         return
     if dates[-1] - dates[0] >= 2 * _WEEK:  # a rare time is no part of the pattern
         counts = (clocks + pd.to_timedelta(dates.day_of_week, "D")).value_counts()
         yield _Week(pd.TimedeltaIndex(counts.index[counts > counts.max() / 4]).sort_values())
-    else:  # every day has the same hours, and only one that the dates pass over is closed
-        closed = {*pd.date_range(days[0], days[-1]).day_of_week} - {*days.day_of_week}
-        opened = pd.to_timedelta(sorted({*range(7)} - closed), "D")
-        yield _Week(pd.TimedeltaIndex(np.add.outer(opened.to_numpy(), np.unique(clocks)).ravel()))
+    else:
+        yield _week_of_like_days(dates, np.unique(clocks))
+
+
+def _week_of_like_days(dates: pd.DatetimeIndex, clocks: Array) -> _Week:
+    """Every day has the same hours, and only one that the dates pass over is known to be closed."""
+    pauses = np.diff(clocks, prepend=clocks[-1] - _DAY.to_numpy())
+    has_nights = pauses.max() > 2 * np.median(pauses)
+    opening = clocks[pauses.argmax() if has_nights else 0]  # a night shift is one day
+    days = (dates - opening).normalize()
+    hours = opening + (clocks - opening) % _DAY.to_numpy()
+
+    def times_on(weekdays: set[int]) -> pd.TimedeltaIndex:
+        starts = np.array([*weekdays], "m8[D]")
+        return pd.TimedeltaIndex(np.unique(np.add.outer(starts, hours) % _WEEK.to_numpy()))
+
+    not_reached = {*range(7)} - {*pd.date_range(days[0], days[-1]).day_of_week}
+    return _Week(
+        times_on({*days.day_of_week} | not_reached), times_on(not_reached) if has_nights else ()
+    )

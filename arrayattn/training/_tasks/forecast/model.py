@@ -118,8 +118,9 @@ class ForecastModel(Model[ForecastSettings, ForecastPreparation, Observations]):
         if not known.all():
             which = f" for {listing(np.array(data.ids)[~known].tolist(), 3)}" if data.ids else ""
             warnings.warn(
-                f"the dates of {data.name} show no pattern{which}, so the steps are numbered; give "
-                "--frequency, such as D or h, or end the file with rows that have only a time",
+                f"the dates of {data.name} show no pattern that covers the horizon{which}, so the "
+                "steps are numbered; give --frequency, such as D or h, or end the file with rows "
+                "that have only a time",
                 stacklevel=3,
             )
         longer = data.with_blank_rows(times)
