@@ -61,6 +61,46 @@ def test_dates_without_a_year_are_not_sorted_across_a_new_year(write, form):
         read_observations(path, time_format=form)
 
 
+@pytest.mark.parametrize(
+    ("form", "frequency"),
+    [
+        *((form, "MS") for form in ["%m.%Y", "%m.%y", "%m%Y", "%y%m", "%m.%d.%Y"]),
+        *((form, "5D") for form in ["%d%m%Y", "%m%d%Y", "%y%m%d", "%d%m%y"]),
+    ],
+)
+@pytest.mark.parametrize("zeros", ["", "0"], ids=["with leading zeros", "without"])
+def test_dates_that_pass_for_others_need_their_format(write, form, frequency, zeros):
+    dates = pd.date_range("1999-10-01", periods=30, freq=frequency)
+    path = write("a.csv", lines("date,x", [f"{x.lstrip(zeros)},1" for x in dates.strftime(form)]))
+    with pytest.raises(InputError, match=r"line 2: .*order.*--time-format"):
+        read_observations(path)
+    assert_array_equal(read_observations(path, time_format=form).stamps(slice(None)), dates)
+
+
+@pytest.mark.parametrize("form", ["%y/%m/%d", "%y.%m.%d"])
+@pytest.mark.parametrize("frequency", ["D", "B", "W", "MS"])
+def test_a_short_year_is_not_taken_for_the_day(write, form, frequency):
+    dates = pd.date_range("2023-11-01", periods=50, freq=frequency)
+    path = write("a.csv", lines("date,x", [f"{x},1" for x in dates.strftime(form)]))
+    with pytest.raises(InputError, match=r"line 2: the order of day, month and year in '23"):
+        read_observations(path)
+
+
+def test_days_that_were_sorted_as_text_keep_their_reading(write):
+    dates = pd.date_range("2022-01-03", periods=400, freq="B")
+    path = write("a.csv", lines("date,x", sorted(dates.strftime("%d/%m/%y,1"))))
+    assert_array_equal(np.sort(read_observations(path).stamps(slice(None))), dates)
+
+
+@pytest.mark.parametrize(
+    "form", ["%d%b%y:%H:%M:%S", "%d%b%y:%H:%M", "%d%b%Y:%H:%M:%S", "%d/%b/%Y:%H:%M:%S"]
+)
+def test_a_year_before_a_colon_is_not_the_hour(write, form):
+    dates = pd.date_range("2016-08-26 16:00", periods=12, freq="h")
+    path = write("a.csv", lines("time,x", [f"{x},1" for x in dates.strftime(form)]))
+    assert_array_equal(read_observations(path).stamps(slice(None)), dates)
+
+
 @pytest.mark.parametrize("time", ["2024-01-01 10+02", "20240101 100000+0200"])
 def test_a_clock_without_colons_keeps_its_zone(write, time):
     found = read_observations(write("a.csv", f"time,x\n{time},1\n"))

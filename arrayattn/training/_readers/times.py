@@ -22,6 +22,10 @@ _CLOCK = re.compile(
     r"T?(?<![\d:])(\d\d?(?:[:H]\d\d(?::\d\d(?:[.,]\d+)?)?|(?= ?[AP]\.?M\b))"
     rf"(?: ?[AP]\.?M\b\.?)?(?: ?(?:{_OFFSET}))?)"
 )
+# As in 26AUG16:16:00, where the first 16 is the year.
+_YEAR_AND_COLON = re.compile(r"(\d[A-Z]{3}\d+|[-/. ]\d+(?=(?::\d\d){3})):")
+_DAYS_AS_NUMBERS = ["%d%m%Y", "%m%d%Y", "%y%m%d", "%d%m%y", "%m%d%y", "%d.%m"]
+_MONTHS_AS_NUMBERS = ["%m%Y", "%y%m", "%m%y", "%m.%Y", "%m.%y", "%Y.%m"]
 _FILLER = r"\b(MON|TUE|WED|THU|FRI|SAT|SUN)[A-Z]*|(?<=[\d ])(ST|ND|RD|TH|M)(?![A-Z])|\b(AT|OF)\b"
 _ADVICE = "give the format with --time-format, such as '%d/%m/%Y', or choose another column"
 
@@ -37,10 +41,13 @@ def parse_times(cells: Any, series: Array, marks: str = ".", form: Any = None) -
     written = texts = cells.iloc[np.unique(codes, return_index=True)[1]].astype(TEXT).str.strip()
     refuse(written, texts.str.lower().isin(MISSING), "the time is missing")
     if not form and _are_numbers(texts):
-        return Times(parse_numbers(texts, marks)[codes])
+        numbers = parse_numbers(texts, marks)
+        if not _is_sorted(numbers) and _are_sorted_as_dates(texts):
+            refuse(written, True, f"the rows are in order only if {{}} is a date; {_ADVICE}")
+        return Times(numbers[codes])
     refuse(written, (texts.str.len() > 100) | texts.isin(["now", "today"]), "{} is not a time")
     if form:
-        dates = _dates(texts.str.replace(r"^(\d)\b", r"0\1", regex=True), form)  # for %y
+        dates = _dates(_padded(texts, form), form)
     else:  # after a date, 18.00 and 18-00-00 are clocks
         texts = texts.str.replace(r"(\d +\d\d?)[.-](\d\d)[.-](\d\d)$", r"\1:\2:\3", regex=True)
         texts = texts.str.replace(r"(\d +\d\d?)[.-](\d\d)$", r"\1:\2", regex=True).str.upper()
@@ -76,6 +83,27 @@ def _are_numbers(texts: Any) -> bool:
     return is_number(texts.iloc[0]) and not (months or texts.str.fullmatch(_COMPACT).all())
 
 
+def _padded(texts: Any, form: str) -> Any:
+    """With the leading zeros that a spreadsheet drops, or 1011994 would be 10 January."""
+    if re.fullmatch("%[dmy](%[dmyYHMS])+", form):
+        return texts.str.zfill(len(f"{datetime.datetime(2000, 1, 1):{form}}"))
+    return texts.str.replace(r"^(\d)\b", r"0\1", regex=True)
+
+
+def _is_sorted(times: Any) -> bool:
+    """Either way round, and with none missing."""
+    index = pd.Index(times)
+    return bool(index.is_monotonic_increasing or index.is_monotonic_decreasing)
+
+
+def _are_sorted_as_dates(texts: Any) -> bool:
+    """Like 12.1993 and 01.1994. The first hundred spare a long column most of the formats."""
+    return any(
+        all(_is_sorted(_dates(_padded(part, form), form)) for part in (texts[:100], texts))
+        for form in _DAYS_AS_NUMBERS + _MONTHS_AS_NUMBERS
+    )
+
+
 def _dates(texts: Any, form: str) -> Any:
     """In UTC, with NaT where the format does not fit."""
     with refusing(f"the time format {form!r} cannot be used"):
@@ -90,7 +118,8 @@ def _dates(texts: Any, form: str) -> Any:
 
 def _days_and_clocks(texts: Any, cells: Any) -> Any:
     """Each distinct day and each distinct clock is read once."""
-    parts = [_CLOCK.split(text, maxsplit=1) for text in texts]  # before, the clock, and after
+    spaced = (_YEAR_AND_COLON.sub(r"\1 ", text) for text in texts)
+    parts = [_CLOCK.split(text, maxsplit=1) for text in spaced]  # before, the clock, and after
     which_day, days = pd.factorize(pd.Series([" ".join(part[::2]) for part in parts]))
     which_clock, clocks = pd.factorize(pd.Series(["".join(part[1:2]) for part in parts]))
     since_midnight = _dates("2000-01-01 " + pd.Series(clocks), "mixed") - pd.Timestamp(2000, 1, 1)
@@ -107,13 +136,16 @@ def _days(written: Any, cells: Any) -> Any:
         refuse(cells, True, "{} looks like a fiscal year; keep only the year in which it starts")
     orders = {1: ["b"], 2: ["ym", "my", "md", "dm"]}.get(len(first), ["dmy"])
     if len(first) == 3 and not re.search(r"\d\.\d+\.\d", written[0]):
-        orders.append("mdy")  # which is never written with points
+        orders.append("mdy")  # which is seldom written with points
     if len(first) == 3 and (len(first[0]) == 4 or re.search(r"\d-\d+-\d", written[0])):
-        orders.append("ymd")  # a short year comes first only with dashes
+        orders.append("ymd")  # a short year seldom comes first without dashes
     readings = [_in_order(words, order) for order in orders]
     fitting = [dates for dates in readings if dates.notna().all()]
     if len(first) == 2:  # Jan-21 is a month if that spaces the rows evenly, or else a day
         fitting = list(filter(_is_even, fitting)) or fitting
+    if len(first) == 3 and fitting and not _is_even(fitting[0]):
+        rare = (_in_order(words, order) for order in ("mdy", "ymd") if order not in orders)
+        fitting += [dates for dates in rare if _is_likelier(dates, fitting[0])]
     if not all(dates.equals(fitting[0]) for dates in fitting):
         refuse(cells, True, f"the order of day, month and year in {{}} is not clear; {_ADVICE}")
     return max(fitting or readings, key=pd.Series.count).to_numpy()
@@ -135,6 +167,13 @@ def _in_order(words: Any, order: str) -> Any:
 def _is_even(dates: Any) -> bool:
     gaps = np.diff(np.sort(dates))
     return bool((gaps <= 1.2 * gaps[:1]).all())
+
+
+def _is_likelier(rare: Any, usual: Any) -> bool:
+    """Dates that were sorted as text are in a rare order too, but that leaves far wider gaps."""
+    rare_gap, usual_gap = (dates.sort_values().diff().max() for dates in (rare, usual))
+    mends_order = not _is_sorted(usual) and rare_gap < 2 * usual_gap
+    return _is_sorted(rare) and (mends_order or _is_even(rare))
 
 
 def _words(date: str) -> str:
