@@ -1,10 +1,9 @@
-"""The algebra of a state rule: its matrices as symbolic sums, and the step that they come to.
+"""The algebra of a state rule: its matrices as symbolic sums.
 
 Every matrix is diag(factor)·S + Σ x·yᵀ, with S the old state. Where each y is affine in S, that is
 the engine's step, whatever the body looked like.
 """
 
-import math
 from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import NamedTuple
@@ -42,12 +41,6 @@ class Sum(NamedTuple):
         return Sum(factor, outers, self.columns, line)
 
 
-class Write(NamedTuple):
-    key: Traced
-    value: Traced
-    feedback: Traced | None
-
-
 def axis_of(x: Traced) -> str:
     return x._node.scope if x._node.scope in AXES else "token"
 
@@ -68,7 +61,6 @@ class Algebra:
         self.one, self.zero = tape.traced(1.0), tape.traced(0.0)
         self.reads: list[tuple[Traced, Sum]] = []
         self._reads_state: list[bool] = []  # by step
-        self._logs: dict[int, Traced] = {}
 
     def parts(self, x: Traced) -> tuple[str, list[Traced]]:
         """The operation that made x, and its arguments."""
@@ -248,83 +240,6 @@ class Algebra:
 
         return visit(x)
 
-    def writes(self, state: Sum) -> list[Write]:
-        """One for each key that differs by more than a number."""
-        by_key: dict[int, tuple[Traced, list[tuple[Traced | None, Traced | None]]]] = {}
-        splitter = _Splitter(self)
-        for x, y, line in state.outers:
-            number, key = self.factored(x)
-            try:
-                if self.reads_state(key):
-                    raise RuleError(f"a key depends on the state, but {NOT_AFFINE}")
-                split = splitter.split(self.times(number, y))
-            except RuleError as error:
-                raise RuleError(f"{error}{line}") from None
-            by_key.setdefault(key._index, (key, []))[1].append(split)
-        writes = []
-        for key, parts in by_key.values():
-            value, feedback = (self.total(x) for x in zip(*parts, strict=True))
-            writes.append(Write(key, self.zero if value is None else value, feedback))
-        return writes
-
-    def log_decay(self, state: Sum) -> Traced | None:
-        """The logarithm of the state's factor, or None if that is one."""
-        factor = self.zero if state.factor is None else state.factor
-        if self.reads_state(factor):
-            raise RuleError(f"the decay depends on the state, but {NOT_AFFINE}{state.line}")
-        return None if constant_of(factor) == 1 else self._log(factor, state.line)
-
-    def _log(self, x: Traced, line: str) -> Traced:
-        if x._index not in self._logs:
-            self._logs[x._index] = self._new_log(x, line)
-        return self._logs[x._index]
-
-    def _new_log(self, x: Traced, line: str) -> Traced:
-        (op, args), value = self.parts(x), constant_of(x)
-        if value is not None and 0 <= value < math.inf:
-            return self.tape.traced(math.log(value) if value else -math.inf)
-        if op == "exp":
-            return self.as_float(args[0])
-        if op == "where":
-            return self.apply(op, args[0], *(self._log(y, line) for y in args[1:]))
-        if op in ("pow", "sqrt"):
-            exponent = args[1] if op == "pow" else self.tape.traced(0.5)
-            return self._log_of_power(self._log(args[0], line), exponent)
-        if op == "add" and x._node.type == "float":  # that of conditions is an `or`
-            return self._log_of_sum(self._log(args[0], line), self._log(args[1], line))
-        if op in _LOGARITHMS:
-            return self.apply(_LOGARITHMS[op], self._log(args[0], line), self._log(args[1], line))
-        if op.startswith("spread") or op == "as_float":
-            return self._log(args[0], line)
-        raise RuleError(
-            "the state's decay must be xp.exp(...) or a positive constant, so that it is known "
-            "not to be negative. For a factor x, write xp.exp(xp.log(x)), or pass its logarithm "
-            f"g and write xp.exp(g){line}"
-        )
-
-    def _log_of_power(self, log: Traced, exponent: Traced) -> Traced:
-        """0⁰ is one, and the exponent of a zero has no gradient."""
-        found = self.times(exponent, log)
-        if _is_finite_constant(log) or constant_of(exponent):
-            return found
-        of_zero = self.apply("where", self.apply("less", 0.0, exponent), -math.inf, math.inf)
-        of_zero = self.apply("where", exponent, of_zero, 0.0)
-        return self.apply("where", self.apply("equal", log, -math.inf), of_zero, found)
-
-    def _log_of_sum(self, a: Traced, b: Traced) -> Traced:
-        """For two zeros, logaddexp's gradient would be NaN."""
-        found = self.apply("logaddexp", a, b)
-        if _is_finite_constant(a) or _is_finite_constant(b):
-            return found
-        return self.apply("where", self.apply("equal", found, -math.inf), -math.inf, found)
-
-
-def _is_finite_constant(x: Traced) -> bool:
-    return x._node.op == "constant" and math.isfinite(x._node.value)
-
-
-_LOGARITHMS = {"multiply": "add", "divide": "subtract"}
-
 
 def is_same(a: Sum, b: Sum) -> bool:
     def steps(x: Sum) -> list[int | None]:
@@ -332,74 +247,3 @@ def is_same(a: Sum, b: Sum) -> bool:
         return [factor, *(y._index for outer in x.outers for y in outer[:2])]
 
     return steps(a) == steps(b)
-
-
-_Split = tuple[Traced | None, Traced | None]
-
-
-class _Splitter:
-    """Writes a vector like v as value + feedbackᵀ·S. None stands for zero."""
-
-    def __init__(self, algebra: Algebra) -> None:
-        self.algebra = algebra
-        self.done: dict[int, _Split] = {}
-
-    def split(self, y: Traced) -> _Split:
-        if y._index not in self.done:
-            self.done[y._index] = self._split(y) if self.algebra.reads_state(y) else (y, None)
-        return self.done[y._index]
-
-    def _split(self, y: Traced) -> _Split:
-        algebra = self.algebra
-        op, args = algebra.parts(y)
-        varies = [algebra.reads_state(x) for x in args]
-        minus_one = algebra.tape.traced(-1.0)
-        if op == "read":
-            vector, matrix = algebra.reads[y._step[1]]
-            assert matrix.factor is not None
-            if any(algebra.reads_state(x) for x, _, _ in matrix.outers):
-                raise RuleError(f"a key depends on the state, but {NOT_AFFINE}")
-            parts = [self._scaled(algebra.dot(vector, x), y) for x, y, _ in matrix.outers]
-            return self._sum([(None, algebra.scaled(vector, matrix.factor)), *parts])
-        if op in ("add", "subtract"):
-            sign = algebra.one if op == "add" else minus_one
-            return self._sum([self.split(args[0]), self._scaled(sign, args[1])])
-        if op == "negative":
-            return self._scaled(minus_one, args[0])
-        if op == "multiply" and not all(varies):
-            return self._scaled(*(args[::-1] if varies[0] else args))
-        if op == "divide" and not varies[1]:
-            return self._scaled(algebra.apply(op, algebra.one, args[1]), args[0])
-        if op == "where" and not varies[0]:
-            self._require_number(args[0])
-            value, feedback = (
-                algebra.apply(op, args[0], *(algebra.zero if x is None else x for x in pair))
-                for pair in zip(*map(self.split, args[1:]), strict=True)
-            )
-            return value, feedback
-        what = "mixes the state's columns" if op.startswith("sum") else f"takes {op} of a read"
-        raise RuleError(
-            f"a write {what}, but {NOT_AFFINE}, column by column. The nearest form is "
-            "xp.outer(k, beta * (v - k @ state)), with anything else applied to v or to the output"
-        )
-
-    def _require_number(self, x: Traced) -> None:
-        if axis_of(x) != "token":
-            raise RuleError(
-                "a write weighs what it read by a vector like v, so each column of the state "
-                "would change in its own way. Weigh the read by a number or the key by a "
-                '"like_k" vector, as in xp.outer(k, w * v - (b * k) @ state)'
-            )
-
-    def _scaled(self, number: Traced, y: Traced) -> _Split:
-        value, feedback = self.split(y)
-        if feedback is not None:
-            self._require_number(number)
-        value, feedback = (
-            None if x is None else self.algebra.scaled(number, x) for x in (value, feedback)
-        )
-        return value, feedback
-
-    def _sum(self, parts: list[_Split]) -> _Split:
-        value, feedback = (self.algebra.total(x) for x in zip(*parts, strict=True))
-        return value, feedback

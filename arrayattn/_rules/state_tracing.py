@@ -6,7 +6,9 @@ from typing import Any
 
 from arrayattn._rules.state_algebra import Sum, is_same
 from arrayattn._rules.state_arrays import Array, StateTape, shapes_text, users_line
+from arrayattn._rules.state_decay import log_decay
 from arrayattn._rules.state_recording import DATA, StateRecording
+from arrayattn._rules.state_writes import writes_of
 from arrayattn._rules.tape import FUNCTIONS, MOST_STEPS, Namespace, RuleError, Traced, pruned
 from arrayattn_backends.formulas.graph import AXES
 
@@ -67,7 +69,7 @@ def trace_state(
         returned = function(namespace(tape), Array(tape, old, AXES), *data, **operands)
         new, output = _state_and_output(tape, returned)
         tape.most_steps = math.inf  # the rest is our own work
-        decay, writes = algebra.log_decay(new), algebra.writes(new)
+        decay, writes = log_decay(algebra, new), writes_of(algebra, new)
         output = algebra.of_either_state(output, old, new)
         steps = [x._step for x in tape.values.values()]
         numbers = [x[1] for x in pruned(steps, [output._index])[0] if x[0] == "read"]
