@@ -6,22 +6,18 @@ An accepted body runs on the CPU kernel and on the portable path, with every gra
 also decoded. `--gpu` adds an emulator. `--case` repeats one, with its source and its traceback.
 """
 
-import argparse
 import itertools
 import linecache
 import math
 import pickle
 import random
 import re
-import signal
 import sys
-import time
 import traceback
 import types
 import warnings
 from collections import Counter
 from functools import partial
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -38,6 +34,7 @@ from tests.rules import random_rules as draw
 from tests.rules.rule_calls import RuleCall
 from tests.states.state_calls import StateCall
 from tests.stress import rule_bodies
+from tests.stress.fuzzing import parser_for, run_cases
 from tests.stress.rules_on_emulators import FAR, check_emulated
 
 CASE_SECONDS, EMULATED_CASE_SECONDS = 5, 60  # of processor time
@@ -237,53 +234,28 @@ def attempt(target, seed, case, show=lambda *_: None, gpu=None):
     return ("undecided", doubts[0]) if doubts else ("matched", "")
 
 
-class TooSlow(BaseException):
-    """Not an Exception, which a tracer might take for the body's."""
-
-
-def give_up(*_):
-    raise TooSlow
-
-
-def fuzz(target, seconds, seed, reasons, gpu):
-    """The number of faults. The first few of each kind are printed."""
-    outcomes, faults = Counter(), Counter()
-    end = time.process_time() + seconds
-    for case in itertools.takewhile(lambda _: time.process_time() < end, itertools.count()):
-        signal.setitimer(signal.ITIMER_PROF, EMULATED_CASE_SECONDS if gpu else CASE_SECONDS)
-        try:
-            outcome, reason = attempt(target, seed, case, gpu=gpu)
-            outcomes[outcome, reason[:90]] += 1
-        except (Exception, TooSlow) as error:
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            kind = f"{type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}"
-            faults[kind] += 1
-            if faults[kind] <= 8:
-                print(f"  {target} --seed {seed} --case {case}: {kind}: {str(error)!r:.150}")
-        finally:
-            signal.setitimer(signal.ITIMER_PROF, 0)
+def fuzz(target, options):
+    """The number of faults."""
+    limit = EMULATED_CASE_SECONDS if options.gpu else CASE_SECONDS
+    outcomes, faults = run_cases(partial(attempt, gpu=options.gpu), target, options, limit, shown=8)
+    if options.reasons:
+        reasons = Counter(f"{outcome} {reason[:90]}" for outcome, reason in outcomes.elements())
+        for reason, count in sorted(reasons.items()):
+            print(f"{count:7} {reason}")
     totals = Counter(outcome for outcome, _ in outcomes.elements())
-    for (outcome, reason), count in sorted(outcomes.items()) if reasons else ():
-        print(f"{count:7} {outcome} {reason}")
     summary = ", ".join(f"{totals[x]} {x}" for x in ("matched", "undecided", "refused"))
-    print(f"{target}: {summary}, {faults.total()} faults", flush=True)
-    return faults.total()
+    print(f"{target}: {summary}, {faults} faults", flush=True)
+    return faults
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("targets", nargs="*", metavar="TARGET", help=", ".join(TARGETS))
-    parser.add_argument("--seconds", type=float, default=30, help="of processor time, a target")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--case", type=int)
+    parser = parser_for(__doc__, TARGETS, seconds=30)
     parser.add_argument("--gpu", choices=EMULATORS)
     parser.add_argument("--reasons", action="store_true", help="count each refusal and doubt")
     options = parser.parse_args()
-    signal.signal(signal.SIGPROF, give_up)
     targets = options.targets or TARGETS
     if options.case is None:
-        how = options.seconds, options.seed, options.reasons, options.gpu
-        return sum(fuzz(x, *how) for x in targets) > 0
+        return sum(fuzz(x, options) for x in targets) > 0
     for name in targets:
         print(*attempt(name, options.seed, options.case, print, options.gpu))
     return False

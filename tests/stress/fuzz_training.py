@@ -6,19 +6,13 @@ A result, an InputError or a TrainingError passes. Any other exception, a warnin
 slow case, or one that needs much memory is a fault. `--case` repeats one, with its traceback.
 """
 
-import argparse
 import io
-import itertools
 import random
 import resource
 import shutil
-import signal
 import sys
 import tempfile
-import time
-import traceback
 import warnings
-from collections import Counter
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
@@ -31,6 +25,7 @@ from arrayattn.layers.torch import LAYERS
 from arrayattn.training import InputError, TrainingError, load
 from arrayattn.training._attention import recipe_types
 from tests.stress import fuzz_inputs as damage
+from tests.stress.fuzzing import parser_for, run_cases
 from tests.training.samples import (
     SAMPLES,
     TEXT,
@@ -243,58 +238,24 @@ def attempt(target, seed, case, scratch):
     return True
 
 
-class TooSlow(BaseException):
-    """Not an Exception, which a reader might take for a damaged file."""
-
-
-def give_up(*_):
-    raise TooSlow
-
-
-def fuzz(target, seconds, seed, scratch):
-    """The number of faults. The first of each kind is printed."""
-    outcomes, faults = Counter(), Counter()
-    end = time.process_time() + seconds
-    for case in itertools.takewhile(lambda _: time.process_time() < end, itertools.count()):
-        signal.setitimer(signal.ITIMER_PROF, CASE_SECONDS)
-        try:
-            outcomes[attempt(target, seed, case, scratch)] += 1
-        except KeyboardInterrupt:
-            raise
-        except BaseException as error:
-            frames = traceback.extract_tb(error.__traceback__)
-            frame = [f for f in frames if "arrayattn" in Path(f.filename).parts or f is frames[0]][
-                -1
-            ]
-            kind = f"{type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}"
-            if not faults[kind]:
-                print(
-                    f"  {target} --seed {seed} --case {case}: {kind}: {str(error)!r:.150}",
-                    flush=True,
-                )
-            faults[kind] += 1
-        finally:
-            signal.setitimer(signal.ITIMER_PROF, 0)
-    summary = f"{outcomes[True]} accepted, {outcomes[False]} refused, {faults.total()} faults"
+def fuzz(target, options, scratch):
+    """The number of faults."""
+    one = partial(attempt, scratch=scratch)
+    outcomes, faults = run_cases(one, target, options, CASE_SECONDS, shown=1)
+    summary = f"{outcomes[True]} accepted, {outcomes[False]} refused, {faults} faults"
     print(f"{target}: {summary}", flush=True)
-    return faults.total()
+    return faults
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("targets", nargs="*", metavar="TARGET", help=", ".join(TARGETS))
-    parser.add_argument("--seconds", type=float, default=15, help="of processor time, a target")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--case", type=int)
-    options = parser.parse_args()
+    options = parser_for(__doc__, TARGETS, seconds=15).parse_args()
     if sys.platform == "linux":
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
-    signal.signal(signal.SIGPROF, give_up)
     fit("series", ramps(8))  # imports what the first case would otherwise be charged for
     with tempfile.TemporaryDirectory() as scratch:
         targets = options.targets or TARGETS
         if options.case is None:
-            return sum(fuzz(name, options.seconds, options.seed, scratch) for name in targets) > 0
+            return sum(fuzz(name, options, scratch) for name in targets) > 0
         for name in targets:
             print("accepted" if attempt(name, options.seed, options.case, scratch) else "refused")
     return False
