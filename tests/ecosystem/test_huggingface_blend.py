@@ -199,8 +199,15 @@ def test_an_adapter_has_its_own_gates_and_progress(tmp_path):
     assert_same(huggingface.unblend(loaded.merge_and_unload())(TOKENS).logits, expected)
 
 
-def test_a_blend_compiles_once_for_every_progress():
-    model = midway("llama", "sc-rfa", num_hidden_layers=1)
+@pytest.mark.parametrize(
+    ("attention", "size"),
+    [
+        ("sc-rfa", {"num_hidden_layers": 1}),
+        pytest.param("sc-rfa/agf", {}, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_blend_compiles_once_for_every_progress(attention, size):
+    model = midway("llama", attention, **size)
     compiled = torch.compile(model, fullgraph=True, backend="eager")
     assert_same(compiled(TOKENS).logits, model(TOKENS).logits)
     huggingface.anneal(compiled, 0.9)

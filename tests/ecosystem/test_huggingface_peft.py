@@ -89,8 +89,15 @@ def test_a_model_with_an_adapter_is_not_converted():
         huggingface.convert(model, "sc-rfa")
 
 
-def test_a_model_with_an_adapter_compiles():
-    model = converted("llama", "sc-rfa", num_hidden_layers=1)
+@pytest.mark.parametrize(
+    ("attention", "size"),
+    [
+        ("sc-rfa", {"num_hidden_layers": 1}),
+        pytest.param("sc-rfa/agf", {}, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_model_with_an_adapter_compiles(attention, size):
+    model = converted("llama", attention, **size)
     model = train(peft.get_peft_model(model, peft.LoraConfig()))
     compiled = torch.compile(model.get_base_model(), fullgraph=True, backend="eager")
     assert_same(compiled(TOKENS).logits, model(TOKENS).logits)

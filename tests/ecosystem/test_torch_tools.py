@@ -77,8 +77,11 @@ def test_the_backward_is_traced_once_for_every_length_too(name):
     check_compiled(build(name), "aot_eager")
 
 
-def test_the_portable_path_compiles_too():
-    check_compiled(build("scaled", "portable", causal=False), "eager")
+@pytest.mark.parametrize(
+    "compiler", ["eager", pytest.param("aot_eager", marks=pytest.mark.exhaustive)]
+)
+def test_the_portable_path_compiles_too(compiler):
+    check_compiled(build("scaled", "portable", causal=False), compiler)
 
 
 @pytest.mark.exhaustive  # from an empty cache it runs the C++ compiler for a minute
